@@ -1,0 +1,1 @@
+"""Compile jobs: disposable processes that parse and compile what clients send."""

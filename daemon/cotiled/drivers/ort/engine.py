@@ -1,0 +1,183 @@
+"""Runs an onnxruntime session, writing outputs in place where it can.
+
+This goes through the session's compiled core (`_sess`): the Python wrapper's checks cost more than a
+small model's whole run, and the tile has made them already.
+"""
+
+import ctypes
+import math
+import re
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from onnxruntime.capi import _pybind_state as core
+
+from cotile_proto import dtypes
+from cotile_proto.errors import DeviceLost, Error, InvalidArgument, RunFailed
+from cotiled.drivers.base import Array, Call, Engine, HostValue
+
+_HOST = core.OrtDevice(core.OrtDevice.cpu(), core.OrtDevice.default_memory(), 0)
+_NOISE = re.compile(
+    r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h|cpp):\d+ (?:[^(]*\(.*?\)(?: const)? )?"
+)
+_CONTEXT_GONE = re.compile(r"DEVICE_LOST|device (?:was |is )?lost|illegal memory access|launch failure", re.I)
+
+
+def plain_message(error: Exception) -> str:
+    """onnxruntime's message without its status prefix and its own source locations."""
+    return _NOISE.sub("", str(error)).strip()
+
+
+class OrtEngine(Engine):
+    """`open_session(wide)` makes a session. With `widens`, a narrow one joins the wide when first needed."""
+
+    def __init__(self, open_session: Callable[[bool], Any], *, widens: bool) -> None:
+        self._open_session = open_session
+        self._wide = open_session(True)
+        self._narrow = None if widens else self._wide
+        self._opening = threading.Lock()
+        self.types = {port.name: dtypes.of_tensor_type(port.type) for port in self._wide.get_outputs()}
+        #: False once an output has come out in another shape than the one predicted.
+        self.predictable = True
+
+    def session(self, wide: bool) -> Any:
+        if wide:
+            return self._wide._sess
+        with self._opening:
+            if self._narrow is None:
+                try:
+                    self._narrow = self._open_session(False)
+                except Exception:  # The entry has gone from the disk; the wide session still has it mapped.
+                    self._narrow = self._wide
+        return self._narrow._sess
+
+    def prepare(self, inputs: Mapping[str, HostValue], outputs: Mapping[str, Array | None]) -> Call:
+        return _OrtCall(self, inputs, outputs)
+
+
+class _OrtCall(Call):
+    def __init__(
+        self, engine: OrtEngine, inputs: Mapping[str, HostValue], outputs: Mapping[str, Array | None]
+    ) -> None:
+        self._engine, self._inputs, self._outputs = engine, inputs, outputs
+        self._options = ort.RunOptions()
+        self._options.log_severity_level = 4  # Failures go to the caller, and may quote tensor data.
+        self._in_place = all(map(_bindable, inputs.values())) and all(map(_bindable, outputs.values()))
+        self._results: list[HostValue] = list(outputs.values())
+        self._bindings: dict[bool, tuple[Any, Any]] = {}
+
+    def stop(self) -> None:
+        self._options.terminate = True
+
+    def run(self, wide: bool) -> list[HostValue]:
+        if not (self._in_place and self._engine.predictable):
+            return self._run_unbound(wide)
+        try:
+            session, binding = self._bindings.get(wide) or self._bind(wide)
+            session.run_with_iobinding(binding, self._options)
+        except Exception:
+            # Either the request is bad, and fails again, or the prediction was.
+            results = self._run_unbound(wide)
+            self._engine.predictable = False
+            return results
+        return self._results
+
+    def _bind(self, wide: bool) -> tuple[Any, Any]:
+        session = self._engine.session(wide)
+        binding = core.SessionIOBinding(session)
+        for bind, arrays in ((binding.bind_input, self._inputs), (binding.bind_output, self._outputs)):
+            for name, array in arrays.items():
+                assert isinstance(array, np.ndarray)
+                bind(name, _HOST, dtypes.from_numpy(array.dtype).number, array.shape, array.ctypes.data)
+        # For an input that a device wants in its own memory, binding makes the copy: such a binding
+        # would show the next run this run's input.
+        if session.get_providers() == ["CPUExecutionProvider"]:
+            self._bindings[wide] = session, binding
+        return session, binding
+
+    def _run_unbound(self, wide: bool) -> list[HostValue]:
+        session, names = self._engine.session(wide), list(self._outputs)
+        exotic = [name for name in names if (kind := self._engine.types[name]) and kind.exotic]
+        ordinary = [name for name in names if name not in exotic]
+        try:
+            feeds = {name: _feed(value) for name, value in self._inputs.items()}
+            if (
+                exotic
+                and all(map(_numeric, self._inputs.values()))
+                and all(map(self._engine.types.get, names))
+            ):
+                ordinary, exotic = [], names
+            results = (
+                dict(zip(ordinary, session.run(ordinary, feeds, self._options), strict=True))
+                if ordinary
+                else {}
+            )
+            if exotic:  # `run` cannot return these types, and only `run` returns sequences and maps.
+                values = {name: _ort_value(array) for name, array in self._inputs.items() if _numeric(array)}
+                fetched = session.run_with_ort_values(values, exotic, self._options)
+                results.update((name, _array(fetched[index])) for index, name in enumerate(exotic))
+        except Exception as error:
+            raise _translate(error) from None
+        return [self._own(results[name]) for name in names]
+
+    def _own(self, result: HostValue) -> HostValue:
+        """An output that is also an input comes back as the input's own memory."""
+        if isinstance(result, np.ndarray):
+            for given in self._inputs.values():
+                if isinstance(given, np.ndarray) and np.may_share_memory(result, given):
+                    return result.copy()
+        return result
+
+
+def _numeric(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype != object
+
+
+def _bindable(value: Any) -> bool:
+    return _numeric(value) and value.size > 0 and dtypes.from_numpy(value.dtype).bits >= 8
+
+
+def _feed(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and dtypes.from_numpy(value.dtype).exotic:
+        return ort.OrtValue(_ort_value(value))
+    return value
+
+
+def _ort_value(array: Any) -> Any:
+    """A copy in onnxruntime's layout, where elements narrower than a byte are packed, low bits first."""
+    kind = dtypes.from_numpy(array.dtype)
+    data = array.reshape(-1).view(np.uint8)
+    if kind.bits < 8:
+        bits = np.unpackbits(data[:, None], axis=1, count=kind.bits, bitorder="little")
+        data = np.packbits(bits.reshape(-1), bitorder="little")
+    value = core.OrtValue.ortvalue_from_shape_and_onnx_type(array.shape, kind.number, _HOST)
+    if data.size:
+        ctypes.memmove(value.data_ptr(), data.ctypes.data, data.size)
+    return value
+
+
+def _array(value: Any) -> Array:
+    kind, shape = dtypes.element_type(value.element_type()), value.shape()
+    if kind.number == dtypes.STRING:
+        return np.array(value.numpy(), object)
+    data = np.empty(value.tensor_size_in_bytes(), np.uint8)
+    if data.size:
+        ctypes.memmove(data.ctypes.data, value.data_ptr(), data.size)
+    if kind.bits < 8:
+        bits = np.unpackbits(data, count=math.prod(shape) * kind.bits, bitorder="little")
+        data = np.packbits(bits.reshape(-1, kind.bits), axis=1, bitorder="little")
+    return data.view(dtypes.to_numpy(kind.number)).reshape(shape)
+
+
+def _translate(error: Exception) -> Error:
+    message = plain_message(error)
+    if isinstance(error, core.InvalidArgument):
+        return InvalidArgument(message)
+    # Only a provider's own failure counts: a client's text can appear in other messages.
+    from_provider = isinstance(error, core.EPFail) or message.startswith(("CUDA failure", "CUDA error"))
+    if type(error).__name__ == "DeviceReset" or (from_provider and _CONTEXT_GONE.search(message)):
+        return DeviceLost(message)
+    return RunFailed(message)

@@ -1,0 +1,1 @@
+"""The front: who is connected, what they hold, and the workers and jobs that serve them."""

@@ -1,0 +1,73 @@
+"""What this process may use of the host, which can be less than the host has."""
+
+import math
+import os
+import platform
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """The folders of this process's control group and of its ancestors, in either cgroup version."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                inner = Path(group.lstrip("/"))
+                yield from (root / "sys/fs/cgroup" / controllers / part for part in (inner, *inner.parents))
+
+
+def _numbers(folder: Path, *names: str) -> list[int]:
+    """The numbers in those of the files that exist; none where one says "max"."""
+    try:
+        files = (folder / name for name in names)
+        return [int(word) for file in files if file.exists() for word in file.read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The physical cores in our affinity mask, cut down to the cgroup's quota."""
+    cores = len(core_groups(root))
+    for folder in _cgroups("cpu", root):
+        match _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+            case [quota, period] if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def core_groups(root: Path = Path("/")) -> list[list[int]]:
+    """The CPUs in our affinity mask, grouped by physical core, in order of NUMA node."""
+    groups: dict[tuple[str, str], list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        siblings = folder / "topology/thread_siblings_list"
+        node = next((path.name for path in folder.glob("node*")), "")
+        groups.setdefault((node, siblings.read_text() if siblings.exists() else str(cpu)), []).append(cpu)
+    return [groups[key] for key in sorted(groups, key=lambda key: key[0])]
+
+
+def memory(root: Path = Path("/")) -> tuple[int, float]:
+    """The bytes that we may use, and how full the fullest limit above us is, in percent."""
+    host = psutil.virtual_memory()
+    total, percent = host.total, host.percent
+    for folder in _cgroups("memory", root):
+        files = ("memory.max", "memory.current", "memory.limit_in_bytes", "memory.usage_in_bytes")
+        match _numbers(folder, *files):
+            case [limit, used] if 0 < limit < host.total:
+                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                reclaimable = int(stat.get("inactive_file", 0))
+                total, percent = min(total, limit), max(percent, 100 * (used - reclaimable) / limit)
+    return total, percent
+
+
+def cpu_identity(root: Path = Path("/")) -> str:
+    """Differs between processors for which a runtime may choose different code or layouts."""
+    telling = ("vendor_id", "model name", "flags", "Features", "CPU implementer", "CPU part")
+    first = (root / "proc/cpuinfo").read_text().partition("\n\n")[0]
+    facts = "\n".join(line for line in first.splitlines() if line.startswith(telling))
+    return f"{platform.machine()}-{zlib.crc32(facts.encode()):08x}"

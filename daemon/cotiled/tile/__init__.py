@@ -1,0 +1,1 @@
+"""The worker: one device's queues, scheduler, memory and safety policies."""

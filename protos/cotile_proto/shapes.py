@@ -1,0 +1,124 @@
+"""Checks input shapes against a model's signature, and predicts its output shapes from them."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+
+from cotile_proto.errors import InvalidArgument
+from cotile_proto.text import listed
+from cotile_proto.v1.model_pb2 import Formula, Port, Range, Signature
+
+Shape = tuple[int, ...]
+#: None stands for a dimension, or a rank, that depends on the data.
+Predicted = tuple[int | None, ...] | None
+
+_OPERATORS: dict[int, Callable[[int, int], int]] = {
+    Formula.ADD: operator.add,
+    Formula.MULTIPLY: operator.mul,
+    Formula.FLOOR_DIVIDE: operator.floordiv,
+    Formula.MODULO: operator.mod,
+    Formula.MIN: min,
+    Formula.MAX: max,
+}
+
+
+def evaluate(formula: Formula, shapes: Mapping[str, Shape]) -> int | None:
+    match formula.WhichOneof("term"):
+        case "constant":
+            return formula.constant
+        case "axis":
+            shape = shapes.get(formula.axis.input, ())
+            return shape[formula.axis.axis] if formula.axis.axis < len(shape) else None
+        case "operation":
+            operands = [evaluate(operand, shapes) for operand in formula.operation.operands]
+            known = [operand for operand in operands if operand is not None]
+            if known and len(known) == len(operands):
+                try:
+                    return functools.reduce(_OPERATORS[formula.operation.operator], known)
+                except (ZeroDivisionError, KeyError):
+                    return None
+    return None
+
+
+def declared(port: Port) -> list[int | str | None]:
+    """The shape as onnxruntime shows it."""
+    return [dim.size if dim.HasField("size") else dim.name or None for dim in port.shape]
+
+
+class Contract:
+    """What a model takes and gives."""
+
+    def __init__(self, signature: Signature, bounds: Mapping[str, Range]) -> None:
+        self.inputs = {port.name: port for port in (*signature.inputs, *signature.initializers)}
+        self.outputs = {port.name: port for port in signature.outputs}
+        self._required = [port.name for port in signature.inputs if not port.type.startswith("optional")]
+        self._declared = {name: declared(port) for name, port in self.inputs.items() if port.ranked}
+        self._upper = {name: bound.upper for name, bound in bounds.items()}
+
+    def input(self, name: str) -> Port:
+        if name not in self.inputs:
+            raise InvalidArgument(f"the model has no input {name!r}; its inputs are {listed(self.inputs)}")
+        return self.inputs[name]
+
+    def check_names(self, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        for name in inputs:
+            self.input(name)
+        if missing := [name for name in self._required if name not in inputs]:
+            raise InvalidArgument(f"required inputs are missing: {listed(missing)}")
+        for name in outputs:
+            if name not in self.outputs:
+                raise InvalidArgument(
+                    f"the model has no output {name!r}; its outputs are {listed(self.outputs)}"
+                )
+
+    def check_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
+        """Returns the size of each named dimension."""
+        sizes: dict[str, tuple[int, str]] = {}
+        for name, shape in shapes.items():
+            if (expected := self._declared.get(name)) is None:
+                continue
+            if len(shape) != len(expected):
+                raise InvalidArgument(
+                    f"input {name!r} has rank {len(shape)} (shape {list(shape)}), "
+                    f"expected rank {len(expected)} (shape {expected})"
+                )
+            for axis, (size, dim) in enumerate(zip(shape, expected, strict=True)):
+                if isinstance(dim, int) and size != dim:
+                    raise InvalidArgument(
+                        f"input {name!r} has shape {list(shape)}, expected {expected}: axis {axis} must be {dim}"
+                    )
+                # Some exporters write these for every dimension that they do not know.
+                if isinstance(dim, str) and dim not in ("?", "None", "-1"):
+                    first, where = sizes.setdefault(dim, (size, name))
+                    if first != size:
+                        raise InvalidArgument(
+                            f"dimension {dim!r} is {first} in input {where!r} but {size} in input {name!r}; "
+                            "dimensions of one name must agree"
+                        )
+                    if size > self._upper.get(dim, size):
+                        raise InvalidArgument(
+                            f"dimension {dim!r} of input {name!r} is {size}, "
+                            f"above its upper bound of {self._upper[dim]}"
+                        )
+        return {dim: size for dim, (size, _) in sizes.items()}
+
+    def predict(self, output: str, shapes: Mapping[str, Shape]) -> Predicted:
+        port = self.outputs[output]
+        if not port.HasField("prediction"):
+            return None
+        sizes = (evaluate(formula, shapes) for formula in port.prediction.dims)
+        return tuple(None if size is None or size < 0 else size for size in sizes)
+
+    def exact(self, output: str, shapes: Mapping[str, Shape]) -> Shape | None:
+        """The prediction, where all of it is known."""
+        shape = self.predict(output, shapes)
+        return None if shape is None or None in shape else tuple(size or 0 for size in shape)
+
+    def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Predicted]:
+        for name, shape in shapes.items():
+            self.input(name)
+            if any(size < 0 for size in shape):
+                raise InvalidArgument(f"input {name!r} has a negative dimension: {list(shape)}")
+        self.check_names([*shapes, *(name for name in self._required if name not in self._declared)], ())
+        self.check_shapes(shapes)
+        return {name: self.predict(name, shapes) for name in self.outputs}
