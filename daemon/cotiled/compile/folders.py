@@ -1,0 +1,40 @@
+"""Moves a model's files about. Staged files are the store's own, so a result gets copies of them."""
+
+import os
+import shutil
+from collections.abc import Container, Iterable
+from pathlib import Path
+
+from cotile_proto.layout import MODEL
+from cotiled.compile.onnx_file import ModelFile
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    while name in taken:
+        name = f"_{name}"
+    return name
+
+
+def copy(source: Path, names: Iterable[str], destination: Path) -> None:
+    for name in names:
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, destination / name)
+
+
+def link(source: Path, names: Iterable[str], destination: Path) -> None:
+    """For scratch folders only. Links are hard, since runtimes refuse a symbolic one that leaves a folder."""
+    destination.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(source / name, destination / name)
+        except OSError:
+            copy(source, [name], destination)
+
+
+def copy_model(model: ModelFile, destination: Path) -> str:
+    """Returns the main file's name there."""
+    main = free_name(MODEL if model.proto else "model.ort", model.files)
+    copy(model.path.parent, model.files, destination)
+    shutil.copyfile(model.path, destination / main)
+    return main

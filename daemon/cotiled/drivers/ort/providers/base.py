@@ -1,0 +1,74 @@
+"""What an execution provider must tell us. A provider's own file overrides what is particular to it."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import onnxruntime as ort
+
+from cotile_proto.v1.model_pb2 import CompileOptions, Device, Signature
+from cotiled.drivers.ort import allowed
+
+CPU = "CPUExecutionProvider"
+
+
+def short_name(provider: str) -> str:
+    """As in a device's name: "qnn" for QNNExecutionProvider."""
+    return provider.lower().removesuffix("executionprovider")
+
+
+class Provider:
+    """As it stands, the CPU provider."""
+
+    #: The provider options that a client may set.
+    allows: ClassVar[Mapping[str, allowed.Kind]] = {}
+    #: It turns its nodes into EPContext nodes.
+    compiles = False
+    #: Several models can share their weights in one of its contexts.
+    shares = False
+    #: The optimisation that suits a model before it compiles it.
+    optimization = CompileOptions.BASIC
+    lanes = 2
+    #: Nothing else may touch it during a run, not even a load or an unload.
+    exclusive = False
+
+    def __init__(self, name: str = CPU) -> None:
+        self.name = name
+
+    def devices(self) -> list[Device]:
+        return []
+
+    def honours(self, device: Device) -> set[str]:
+        """Which of the options `precision`, `weightless` and `host_compile` it has."""
+        return set()
+
+    def static(self, device: Device, options: CompileOptions) -> bool:
+        """Whether it needs every input's shape fixed."""
+        return False
+
+    def options(self, device: Device, options: CompileOptions, source: Signature | None) -> dict[str, str]:
+        """Its provider options. `source` is that of the model to compile, and None for a load."""
+        return allowed.checked(f"provider options of {device.name}", options.provider_options, self.allows)
+
+    def attach(self, session_options: Any, device: Device, options: dict[str, str]) -> None:
+        """Makes sessions with these options use the device. They all use the CPU for what is left."""
+
+    def advice(self, message: str) -> str:
+        """The way out of one of its errors, if we know one."""
+        return ""
+
+    def describe(self, suffix: str, found: Any) -> Device:
+        """The Device for one of onnxruntime's OrtEpDevices."""
+        hardware, name = found.device, f"ort:{short_name(self.name)}{suffix}"
+        kind = hardware.type.name.lower()
+        return Device(
+            name=name,
+            target=name,
+            type=kind,
+            description=hardware.metadata.get("Description") or f"{hardware.vendor} {kind.upper()}".strip(),
+            provider=self.name,
+            virtual=hardware.metadata.get("is_virtual") == "1",
+            vendor_id=hardware.vendor_id,
+            device_id=hardware.device_id,
+            location=hardware.metadata.get("pci_bus_id", ""),
+            runtime={"onnxruntime": ort.__version__},
+        )
