@@ -1,0 +1,56 @@
+"""The driver and its streams."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cotile_proto.errors import Unsupported
+from cotile_proto.v1.model_pb2 import Device, Record
+from cotiled.drivers.base import Driver, Memory, Program, Stream
+from cotiled.drivers.sycl.context import Context, Queue
+from cotiled.drivers.sycl.memory import CpuMemory, DeviceMemory
+from cotiled.drivers.sycl.program import SyclProgram
+
+
+class SyclDriver(Driver):
+    # A lane mostly waits, so a few keep the device fed and let short work pass long work.
+    lanes = 4
+
+    def __init__(self, device: Device) -> None:
+        self._context = Context(device)
+        self._memory = CpuMemory if device.type == "cpu" else DeviceMemory
+
+    def allocate(self, size: int) -> Memory:
+        return self._memory(self._context, size)
+
+    def load(self, folder: Path, record: Record) -> Program:
+        if record.kind != Record.SPIRV:
+            raise Unsupported(f"{self._context.name} runs kernels, not models; use an ort or openvino device")
+        return SyclProgram(self._context, folder, record)
+
+    def stream(self, in_order: bool) -> Stream:
+        return (_InOrderStream if in_order else _OutOfOrderStream)(
+            self._context, Queue(self._context, in_order)
+        )
+
+
+class _OutOfOrderStream(Stream):
+    def __init__(self, context: Context, queue: Queue) -> None:
+        self._context, self._queue = context, queue
+
+    def submit(self, launch: Any) -> object:
+        event = launch.function(launch.kernel, self._queue.ref, *launch.rest)
+        if not event:
+            raise self._context.refused(f"to launch {launch.name}, which may declare too much local memory")
+        return event
+
+    def wait(self, events: Sequence[Any]) -> None:
+        # The last is likely to end last, so this thread sleeps once.
+        for event in reversed(events):
+            self._context.finish(event)
+
+
+class _InOrderStream(_OutOfOrderStream):
+    def wait(self, events: Sequence[Any]) -> None:
+        if events:
+            self._context.finish(events[-1])

@@ -1,0 +1,118 @@
+"""Which devices the runtime is shown, and what cotile calls them. Nothing here touches the runtime."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from cotile_proto.v1.model_pb2 import Device
+
+#: Precedes the probe's answer.
+MARK = "cotile-devices:"
+
+_MASK, _HIERARCHY = "ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY"
+# The back-ends that load SPIR-V, the better last.
+_BACKENDS = ("opencl", "level_zero")
+_VENDORS = {"Intel": 0x8086, "Advanced Micro Devices": 0x1002, "NVIDIA": 0x10DE}
+
+
+@dataclass(frozen=True)
+class Found:
+    """A root device, as one platform of the runtime shows it."""
+
+    platform: int
+    backend: str
+    type: str
+    name: str
+    vendor: str
+    driver_version: str
+    device_id: int = 0
+    pci_address: str = ""
+    #: How many tiles it divides into; 0 if it is one itself.
+    tiles: int = 0
+
+
+def environment(inherited: Mapping[str, str], adapter: str, cpu_runtime: str) -> dict[str, str]:
+    """The environment in which the runtime shows every device that the daemon may use."""
+    result = dict(inherited)
+    # A narrower selector would renumber the GPUs, and no mask could then be told from a position.
+    result["ONEAPI_DEVICE_SELECTOR"] = "*:*"
+    # dpctl says why a call failed nowhere but on standard error, and only when asked to.
+    result.setdefault("DPCTL_VERBOSITY", "warning")
+    if adapter != "auto":
+        result["SYCL_UR_USE_LEVEL_ZERO_V2"] = "1" if adapter == "v2" else "0"
+    libraries = [*inherited.get("OCL_ICD_FILENAMES", "").split(":"), cpu_runtime]
+    result["OCL_ICD_FILENAMES"] = ":".join(dict.fromkeys(filter(None, libraries)))
+    if entries := _mask_entries(inherited):
+        # A mask means what it does under the hierarchy that it was written for. Its order is not promised
+        # to be that of the devices, so it is put in theirs.
+        result[_MASK] = ",".join(".".join(map(str, entry)) for entry in entries)
+        result.setdefault(_HIERARCHY, "COMPOSITE" if "." in result[_MASK] else "FLAT")
+    else:
+        result[_HIERARCHY] = "FLAT"
+    return result
+
+
+def pinned(environment: Mapping[str, str], device: Device) -> dict[str, str]:
+    """The environment in which the runtime shows this device alone."""
+    result = {**environment, "ONEAPI_DEVICE_SELECTOR": f"*:{device.type}"}
+    if device.type == "gpu":
+        result[_MASK], result[_HIERARCHY] = device.selector["mask"], device.selector["hierarchy"]
+    return result
+
+
+def devices(
+    found: Sequence[Found], environment: Mapping[str, str], versions: Mapping[str, str]
+) -> list[Device]:
+    """The CPU, then each GPU tile, from what the runtime showed in `environment`."""
+
+    def describe(name: str, root: Found) -> Device:
+        return Device(
+            name=name,
+            target=name,
+            type=root.type,
+            description=root.name.strip(),
+            vendor_id=next((number for word, number in _VENDORS.items() if word in root.vendor), 0),
+            device_id=root.device_id,
+            runtime={**versions, root.backend: root.driver_version},
+            selector={"backend": root.backend},
+        )
+
+    listed = [describe("sycl:cpu", cpu) for cpu in _best_platform(found, "cpu")[:1]]
+    for number, (root, mask, tile) in enumerate(_tiles(_best_platform(found, "gpu"), environment)):
+        device = describe(f"sycl:gpu.{number}", root)
+        device.selector.update(mask=mask, hierarchy=environment[_HIERARCHY])
+        if root.pci_address:
+            device.location = root.pci_address if tile is None else f"{root.pci_address}/{tile}"
+        listed.append(device)
+    return listed
+
+
+def _mask_entries(environment: Mapping[str, str]) -> list[tuple[int, ...]]:
+    """Each is (root,) or (root, tile)."""
+    entries = re.findall(r"-?\d+(?:\.\d+)*", environment.get(_MASK, ""))
+    return sorted({tuple(map(int, entry.split("."))) for entry in entries})
+
+
+def _best_platform(found: Sequence[Found], kind: str) -> list[Found]:
+    """Each back-end and adapter shows the same hardware again, so only one platform's view counts."""
+    platforms: dict[int, list[Found]] = {}
+    for each in found:
+        if each.type == kind and each.backend in _BACKENDS:
+            platforms.setdefault(each.platform, []).append(each)
+    return max(
+        platforms.values(), key=lambda roots: (_BACKENDS.index(roots[0].backend), len(roots)), default=[]
+    )
+
+
+def _tiles(roots: Sequence[Found], environment: Mapping[str, str]) -> Iterator[tuple[Found, str, int | None]]:
+    """Each tile's root, the mask that shows it alone, and its number on its card where that can be told."""
+    entries = _mask_entries(environment) or [(index,) for index in range(len(roots))]
+    indices = sorted({entry[0] for entry in entries if entry[0] >= 0})
+    for position, (index, root) in enumerate(zip(indices, roots, strict=False)):
+        named = sorted({entry[1] for entry in entries if entry[0] == index and len(entry) > 1})
+        tiles = range(root.tiles) if (index,) in entries else named
+        if environment[_HIERARCHY] == "COMPOSITE" and tiles:
+            yield from ((root, f"{index}.{tile}", tile) for tile in tiles)
+        else:
+            card = [other for other, each in enumerate(roots) if each.pci_address == root.pci_address]
+            yield root, str(index), card.index(position) if len(card) > 1 else None

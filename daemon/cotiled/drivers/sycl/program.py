@@ -1,0 +1,106 @@
+"""Programs, and launches whose arguments are laid out once as the runtime takes them."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from ctypes import c_int, c_size_t, c_void_p
+from pathlib import Path
+
+from cotile_proto.errors import CompileError, InvalidArgument
+from cotile_proto.v1.model_pb2 import Record
+from cotiled.drivers.base import KernelArgument, Launch, LocalMemory, Memory, Program
+from cotiled.drivers.sycl import native
+from cotiled.drivers.sycl.context import Context
+from cotiled.drivers.sycl.memory import DeviceMemory
+
+# dpctl is compiled with SYCL's promise that ids fit an int.
+_MOST_ITEMS = 2**31 - 1
+
+
+class SyclLaunch(Launch):
+    """To submit it: `function(kernel, queue, *rest)`."""
+
+    def __init__(
+        self,
+        name: str,
+        kernel: native.Kernel,
+        global_range: Sequence[int],
+        local_range: Sequence[int],
+        arguments: Sequence[KernelArgument],
+    ) -> None:
+        self.name, self.kernel = name, kernel
+        #: What `values` points to.
+        self._held: list[object] = []
+        count = len(arguments)
+        values, kinds = (c_void_p * count)(), (c_int * count)()
+        for index, argument in enumerate(arguments):
+            values[index], kinds[index] = self._bind(argument)
+        # SYCL's last dimension is OpenCL's first.
+        ranges = [(c_size_t * 3)(*reversed(sizes)) for sizes in (global_range, local_range) if sizes]
+        self.function = native.submit_nd_range if local_range else native.submit_range
+        self.rest = (values, kinds, c_size_t(count), *ranges, c_size_t(len(global_range)), None, c_size_t(0))
+
+    def _bind(self, argument: KernelArgument) -> tuple[int | None, int]:
+        if isinstance(argument, Memory):
+            assert isinstance(argument, DeviceMemory)
+            return argument.address, native.POINTER_ARGUMENT
+        if isinstance(argument, LocalMemory):
+            self._held.append(local := native.work_group_memory(argument.size))
+            return local.value, native.LOCAL_ARGUMENT
+        self._held.append(scalar := ctypes.create_string_buffer(argument.tobytes(), 8))
+        return ctypes.addressof(scalar), native.SCALAR_ARGUMENTS[argument.itemsize]
+
+
+class SyclProgram(Program):
+    def __init__(self, context: Context, folder: Path, record: Record) -> None:
+        device, module = context.device, (folder / record.main).read_bytes()
+        self._bundle = native.build(
+            context.sycl.addressof_ref(), device.addressof_ref(), module, len(module), b""
+        )
+        self._kernels = {
+            kernel.name: native.get_kernel(self._bundle, kernel.name.encode())
+            for kernel in (record.kernels if self._bundle else ())
+        }
+        if not self._bundle or not all(self._kernels.values()):
+            context.check()
+            raise CompileError(
+                f"{context.name} cannot build this SPIR-V module. Look for a function that is declared but "
+                "not defined, or for a type or an extension that the device lacks"
+            )
+        self._required = {kernel.name: tuple(kernel.required_local) for kernel in record.kernels}
+        self._most_in_group = {name: native.work_group_size(kernel) for name, kernel in self._kernels.items()}
+        self._most_sizes: tuple[int, ...] = tuple(reversed(device.max_work_item_sizes3d))
+        self._most_local_bytes: int = device.local_mem_size
+
+    def prepare(
+        self,
+        kernel: str,
+        global_range: Sequence[int],
+        local_range: Sequence[int],
+        arguments: Sequence[KernelArgument],
+    ) -> Launch:
+        if math.prod(global_range) > _MOST_ITEMS:
+            raise InvalidArgument(
+                f"the global range {tuple(global_range)} has more than {_MOST_ITEMS} items; "
+                "split the launch, or let each work-item do more"
+            )
+        local_range = local_range or self._required[kernel][: len(global_range)]
+        if local_range:
+            self._check_group(kernel, tuple(global_range), tuple(local_range))
+        local_bytes = [argument.size for argument in arguments if isinstance(argument, LocalMemory)]
+        if 0 in local_bytes or sum(local_bytes) > self._most_local_bytes:
+            raise InvalidArgument(
+                f"{kernel} is given local memory of {local_bytes} bytes; each must be at least 1, "
+                f"and this device has {self._most_local_bytes} in all"
+            )
+        return SyclLaunch(kernel, self._kernels[kernel], global_range, local_range, arguments)
+
+    def _check_group(self, kernel: str, whole: tuple[int, ...], group: tuple[int, ...]) -> None:
+        too_long = any(size > most for size, most in zip(group, self._most_sizes, strict=False))
+        if too_long or math.prod(group) > self._most_in_group[kernel]:
+            raise InvalidArgument(
+                f"the local range {group} is too large: on this device a work-group of {kernel} has at most "
+                f"{self._most_in_group[kernel]} items, and at most {self._most_sizes} along the dimensions"
+            )
+        if 0 in group or any(size % part for size, part in zip(whole, group, strict=True)):
+            raise InvalidArgument(f"the global range {whole} must be a multiple of the local range {group}")
