@@ -1,0 +1,164 @@
+"""Runs a compiled OpenVINO model, writing outputs in place where it can."""
+
+import math
+import re
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cotile_proto import dtypes
+from cotile_proto.errors import Cancelled, DeviceLost, Error, RunFailed, Unsupported
+from cotiled.drivers.base import Array, Call, Engine, HostValue
+from cotiled.drivers.openvino import runtime
+
+_CONTEXT_GONE = re.compile(r"ZE_RESULT_ERROR_DEVICE_LOST|CL_OUT_OF_RESOURCES|CL_DEVICE_NOT_AVAILABLE")
+#: OpenVINO computes on these in 32 signed bits, and says nothing of what does not fit.
+_NARROWED = ("int64", "uint64", "uint32")
+
+
+class _Port(NamedTuple):
+    position: int
+    kind: dtypes.ElementType
+
+
+class OpenVinoEngine(Engine):
+    """`open_model(wide)` imports the model. With `widens`, a narrow one joins the wide when first needed."""
+
+    def __init__(self, open_model: Callable[[bool], Any], *, widens: bool) -> None:
+        self._wide = open_model(True)
+        self._narrow = None if widens else self._wide
+        self._opening = threading.Lock()
+        self.inputs, self.outputs = _ports(self._wide.inputs), _ports(self._wide.outputs)
+        #: On the CPU there is no context to lose, whatever a node's name in a message may say.
+        self.remote = self._wide.get_property("EXECUTION_DEVICES") != ["CPU"]
+        # Attributes go in this order, so the blob that this holds outlives the models.
+        self._open_model = open_model
+
+    def request(self, wide: bool) -> Any:
+        if wide:
+            return self._wide.create_infer_request()
+        with self._opening:
+            if self._narrow is None:
+                self._narrow = self._open_model(False)
+        return self._narrow.create_infer_request()
+
+    def prepare(self, inputs: Mapping[str, HostValue], outputs: Mapping[str, Array | None]) -> Call:
+        arrays = {}
+        for name, value in inputs.items():
+            if name not in self.inputs or not isinstance(value, np.ndarray):
+                raise Unsupported(
+                    f"OpenVINO compiles the initializer {name!r} in, so a run cannot supply it; "
+                    "leave it out, or use an ort device"
+                )
+            arrays[name] = value
+        return _OpenVinoCall(self, arrays, outputs)
+
+
+class _OpenVinoCall(Call):
+    def __init__(
+        self, engine: OpenVinoEngine, inputs: Mapping[str, Array], outputs: Mapping[str, Array | None]
+    ) -> None:
+        self._requests: dict[bool, Any] = {}
+        self._engine, self._inputs = engine, inputs
+        self._outputs = [(engine.outputs[name], offer) for name, offer in outputs.items()]
+        # Two names can stand for one port, and then only one of their offers is taken.
+        self._offers = {
+            port.position: offer
+            for port, offer in self._outputs
+            if offer is not None and port.kind.bits >= 8 and offer.dtype.name == port.kind.numpy
+        }
+        self._packed = [name for name in inputs if engine.inputs[name].kind.bits < 8]
+        self._narrowed = [
+            name for name, array in inputs.items() if array.size and array.dtype.name in _NARROWED
+        ]
+        self._stopped = False
+
+    def stop(self) -> None:
+        self._stopped = True
+        for request in list(self._requests.values()):
+            request.cancel()
+
+    def run(self, wide: bool) -> list[HostValue]:
+        for name in self._narrowed:
+            array = self._inputs[name]
+            if not -(2**31) <= int(array.min()) <= int(array.max()) < 2**31:
+                raise Unsupported(
+                    f"input {name!r} has a value beyond 32 bits, which OpenVINO would cut short; "
+                    "use an ort device"
+                )
+        try:
+            if self._offers:
+                with suppress(RuntimeError):
+                    return self._infer(wide)
+                # Either the request is bad, and fails again, or an offer did not fit.
+                self._offers, self._requests = {}, {}
+            return self._infer(wide)
+        except RuntimeError as error:
+            raise self._translate(error) from None
+
+    def _infer(self, wide: bool) -> list[HostValue]:
+        request = self._requests.get(wide) or self._bind(wide)
+        for name in self._packed:
+            request.set_input_tensor(self._engine.inputs[name].position, _tensor(self._inputs[name]))
+        if self._stopped:
+            raise Cancelled("the run was stopped")
+        request.infer(share_outputs=True)
+        results: list[HostValue] = []
+        for (position, kind), offer in self._outputs:
+            tensor = request.get_output_tensor(position)
+            fits = (
+                offer is not None and offer is self._offers.get(position) and offer.shape == (*tensor.shape,)
+            )
+            results.append(offer if fits else _array(tensor, kind))
+        return results
+
+    def _bind(self, wide: bool) -> Any:
+        request = self._engine.request(wide)
+        for name, array in self._inputs.items():
+            request.set_input_tensor(self._engine.inputs[name].position, _tensor(array))
+        for position, offer in self._offers.items():
+            request.set_output_tensor(position, _tensor(offer))
+        self._requests[wide] = request
+        return request
+
+    def _translate(self, error: RuntimeError) -> Error:
+        if self._stopped:
+            return Cancelled("the run was stopped")
+        message = runtime.plain_message(error)
+        return (
+            DeviceLost(message)
+            if self._engine.remote and _CONTEXT_GONE.search(message)
+            else RunFailed(message)
+        )
+
+
+def _ports(ports: list[Any]) -> dict[str, _Port]:
+    """Outputs that are one tensor may each have the other's name too, and then either serves."""
+    kinds = {runtime.element_type(number): dtypes.TYPES[number] for number in runtime.TYPE_NAMES}
+    return {name: _Port(i, kinds[port.element_type]) for i, port in enumerate(ports) for name in port.names}
+
+
+def _tensor(array: Array) -> Any:
+    """The array's own memory; or a packed copy, low bits first, of elements narrower than a byte."""
+    ov, kind = runtime.library(), dtypes.from_numpy(array.dtype)
+    data = array.reshape(-1).view(np.uint8)
+    if kind.bits < 8:
+        bits = np.unpackbits(data[:, None], axis=1, count=kind.bits, bitorder="little")
+        data = np.packbits(bits.reshape(-1), bitorder="little")
+        packed = ov.Tensor(runtime.element_type(kind.number), ov.Shape(list(array.shape)))
+        packed.data.reshape(-1).view(np.uint8)[:] = data
+        return packed
+    return ov.Tensor(data, ov.Shape(list(array.shape)), runtime.element_type(kind.number))
+
+
+def _array(tensor: Any, kind: dtypes.ElementType) -> Array:
+    """A copy, because the request writes to its own tensors again."""
+    shape = tuple(tensor.shape)
+    data: Array = tensor.data.flatten().view(np.uint8)
+    if kind.bits < 8:
+        bits = np.unpackbits(data, count=math.prod(shape) * kind.bits, bitorder="little")
+        data = np.packbits(bits.reshape(-1, kind.bits), axis=1, bitorder="little")
+    return data.view(dtypes.to_numpy(kind.number)).reshape(shape)
