@@ -21,15 +21,19 @@ def copy(source: Path, names: Iterable[str], destination: Path) -> None:
         shutil.copyfile(source / name, destination / name)
 
 
-def link(source: Path, names: Iterable[str], destination: Path) -> None:
+def link(source: Path, destination: Path) -> None:
     """For scratch folders only. Links are hard, since runtimes refuse a symbolic one that leaves a folder."""
-    destination.mkdir(parents=True, exist_ok=True)
-    for name in names:
-        (destination / name).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(source / name, destination / name)
-        except OSError:
-            copy(source, [name], destination)
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, destination)
+    except FileExistsError:
+        raise
+    except OSError:
+        shutil.copyfile(source, destination)
+
+
+def remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def copy_model(model: ModelFile, destination: Path) -> str:

@@ -1,35 +1,159 @@
-"""Compiles models."""
+"""Compiles models: decides what kind of result an order needs, and completes its record."""
 
-import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from cotile_proto.errors import CompileError, Error
-from cotile_proto.v1.internal_pb2 import CompileModel
-from cotile_proto.v1.model_pb2 import Record
-from cotiled.compile import entries, signatures, sizes
+import cotile_proto
+from cotile_proto.errors import CompileError, Error, InvalidArgument, InvalidModel, Unsupported
+from cotile_proto.text import listed
+from cotile_proto.v1.internal_pb2 import CompileModel, Staged
+from cotile_proto.v1.model_pb2 import CompileOptions, Device, Record, Signature
+from cotiled.compile import analysis, contexts, entries, folders, packages, refusals, signatures, sizes
 from cotiled.compile.onnx_file import ModelFile
 from cotiled.drivers.ort.providers import provider_of
-from cotiled.drivers.ort.sessions import Sessions
+from cotiled.drivers.ort.sessions import VERSION, Sessions
 from cotiled.settings import Settings
+
+#: A model with its dimensions fixed as asked, and its signature then.
+Unit = tuple[ModelFile, Signature]
 
 
 def compile_model(order: CompileModel, settings: Settings, progress: Callable[[str], None]) -> Record:
-    source, target, output = order.sources[0], order.targets[0], Path(order.output)
-    model = ModelFile.read(Path(source.folder, source.main))
-    dims = {**order.options.dims, **source.dims}
-    sizes.check(signatures.signature_of(signatures.parsed(model), model), dims, order.options)
-    model = sizes.fixed(model, dims, order.options, output / ".scratch")
-    sessions = Sessions(provider_of(target, settings), target, order.options)
-    progress(f"compiling for {target.target}")
+    """Writes the result into `order.output`. After a failure, that folder and this process are spoilt."""
+    if not order.sources or not order.targets:
+        raise InvalidArgument("a compile needs a model and a target")
+    if not order.ship and len(order.sources) + len(order.targets) > 2:
+        raise InvalidArgument("a load takes one model and one device; use `cotile compile` for several")
+    refusals.check_values(order.options)
+    output = Path(order.output)
+    # Inside the output, so that it goes with it if this process is killed.
+    job = _Job(order.options, order.ship, settings, progress, output / ".scratch")
+    first = Path(order.sources[0].folder, order.sources[0].main)
+    if (variants := packages.read(first)) is not None:
+        refusals.check_compiled(order.options, ship=order.ship)
+        record = job.from_package(variants, first.parent, order.targets[0], output)
+    else:
+        progress("reading the model")
+        units = [job.read(source, str(index)) for index, source in enumerate(order.sources)]
+        if len(order.targets) == 1:
+            record = job.for_target(units, order.targets[0], output)
+        else:
+            record = job.package(units, order.targets, output)
+    folders.remove(job.scratch)
+    record.options.CopyFrom(order.options)
+    return record
+
+
+@dataclass(frozen=True)
+class _Job:
+    options: CompileOptions
+    ship: bool
+    settings: Settings
+    progress: Callable[[str], None]
+    scratch: Path
+
+    def read(self, source: Staged, name: str) -> Unit:
+        model = ModelFile.read(Path(source.folder, source.main))
+        if model.contexts:
+            refusals.check_compiled(self.options, ship=self.ship)
+        signature, dims = signatures.declared(model), {**self.options.dims, **source.dims}
+        sizes.check(signature, dims, self.options)
+        if dims or self.options.shapes:
+            model = sizes.fixed(model, dims, self.options, self.scratch / name)
+            signature = signatures.declared(model)
+        return model, signature
+
+    def for_target(self, units: Sequence[Unit], target: Device, output: Path) -> Record:
+        model, signature = units[0]
+        self.progress(f"compiling for {target.target}")
+        if target.name.startswith("openvino:"):
+            record = self._with_openvino(model, target, output)
+        else:
+            sessions = Sessions(provider_of(target, self.settings), target, self.options)
+            refusals.check_provider(sessions, sources=len(units), ship=self.ship)
+            with _explained(sessions):
+                record = self._with_onnxruntime(units, sessions, output)
+        if not record.HasField("signature"):
+            record.signature.CopyFrom(signature)
+        self.progress("working out the output shapes")
+        analysis.annotate(record.signature, model.path)
+        record.dynamic = bool(signatures.open_dimensions(record.signature))
+        record.targets.append(target.target)
+        if not (self.ship and record.kind == Record.SOURCE_MODEL):
+            record.built_by.update(target.runtime)
+            if self.ship and "cpu" in record.built_by:
+                del record.built_by["cpu"]
+                record.warnings.append(
+                    f"what {target.target} compiles runs only on CPUs like the one it ran on"
+                )
+        record.built_by.update(cotile=cotile_proto.__version__, onnxruntime=VERSION)
+        return record
+
+    def _with_openvino(self, model: ModelFile, target: Device, output: Path) -> Record:
+        from cotiled.compile import openvino  # An extra, which may not be installed.
+
+        return openvino.compile_blob(model.path, target, self.options, output, self.ship)
+
+    def _with_onnxruntime(self, units: Sequence[Unit], sessions: Sessions, output: Path) -> Record:
+        model, provider, target = units[0][0], sessions.provider, sessions.device
+        if model.contexts and sessions.on_cpu:
+            raise Unsupported(
+                f"the model is a context compiled by {listed(model.compilers)}, "
+                f"which {target.name} cannot run; connect to that provider's device"
+            )
+        if not self.ship and (model.contexts or model.proto is None or not provider.compiles):
+            optimizable = sessions.on_cpu and model.proto is not None
+            return (entries.optimized if optimizable else entries.unchanged)(model, sessions, output)
+        for _, signature in units:
+            dimensions = signatures.open_dimensions(signature)
+            if unfixed := [name for name in dimensions if not provider.takes(target, self.options, name)]:
+                if not self.ship:
+                    return Record(kind=Record.PER_SHAPE)
+                raise InvalidArgument(
+                    f"{target.name} compiles static shapes only, and {listed(unfixed)} is not fixed; "
+                    "give sizes with --dim NAME=SIZE, or whole shapes"
+                )
+        record = contexts.build(units, sessions, output)
+        if not self.ship:
+            self.progress("loading the result")
+            sessions.load(output / record.main, record.kind)
+        return record
+
+    def package(self, units: Sequence[Unit], targets: Sequence[Device], output: Path) -> Record:
+        records = []
+        for name, target in zip(packages.variant_names(targets), targets, strict=True):
+            (output / name).mkdir()
+            records.append(self.for_target(units, target, output / name))
+        self.progress("writing the package")
+        return packages.write(output, targets, records, len(units))
+
+    def from_package(
+        self, variants: Sequence[packages.Variant], package: Path, target: Device, output: Path
+    ) -> Record:
+        """Only the provider can tell which hardware a context suits, so the first that loads is taken."""
+        failures = []
+        for index, variant in enumerate(packages.candidates(variants, target)):
+            main = packages.unpack(variant, package, self.scratch / str(index))
+            model, signature = self.read(Staged(folder=str(main.parent), main=main.name), "variant")
+            packages.check(variant, model, signature)
+            try:
+                return self.for_target([(model, signature)], target, output)
+            except CompileError as error:
+                failures.append(f"{variant.device.target} on {error}")
+        raise InvalidModel(
+            f"no variant of the package loads on {target.name}; compile one for it ({'; '.join(failures)})"
+        )
+
+
+@contextmanager
+def _explained(sessions: Sessions) -> Iterator[None]:
     try:
-        record = (entries.optimized if model.proto else entries.unchanged)(model, sessions, output)
+        yield
     except (Error, MemoryError, OSError):
         raise
     except Exception as error:
-        raise CompileError(sessions.explain(error)) from None
-    shutil.rmtree(output / ".scratch", ignore_errors=True)
-    record.dynamic = bool(signatures.open_dimensions(record.signature))
-    record.options.CopyFrom(order.options)
-    record.targets.append(target.target)
-    return record
+        if not type(error).__module__.startswith("onnxruntime") and not isinstance(error, RuntimeError):
+            raise
+        raise CompileError(f"{sessions.device.target}: {sessions.explain(error)}") from None

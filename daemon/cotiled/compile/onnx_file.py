@@ -53,6 +53,12 @@ class ModelFile:
     def files(self) -> list[str]:
         return sorted({*self.weights, *self.binaries})
 
+    @property
+    def compilers(self) -> list[str]:
+        """The providers that say they made its contexts."""
+        sources = (each.s for node in self.contexts for each in node.attribute if each.name == "source")
+        return sorted({source[:100].decode(errors="replace") for source in sources})
+
 
 def _parse(path: Path) -> onnx.ModelProto | None:
     if path.stat().st_size > _LARGEST_PROTOBUF:

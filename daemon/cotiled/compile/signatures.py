@@ -7,21 +7,20 @@ from typing import Any
 from cotile_proto.errors import InvalidModel
 from cotile_proto.v1.model_pb2 import Metadata, Port, Signature
 from cotiled.compile.onnx_file import ModelFile
+from cotiled.drivers.ort import sessions
 from cotiled.drivers.ort.engine import plain_message
 
 _TOO_NEW = re.compile(r"Opset \d+ is under development|official support|Unsupported model IR version", re.I)
 
 
-def parsed(model: ModelFile) -> Any:
-    """The core of a session that has read and checked the model, and has optimised and placed nothing."""
-    from onnxruntime.capi import _pybind_state as core  # Only after the driver has turned telemetry off.
+def declared(model: ModelFile) -> Signature:
+    """The signature before any optimisation. This is also where onnxruntime checks the model."""
+    return signature_of(_parsed(model), model)
 
-    options = core.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.load_model_format", "ONNX" if model.proto else "ORT")
+
+def _parsed(model: ModelFile) -> Any:
     try:
-        return core.InferenceSession(options, str(model.path), True, False)
+        return sessions.parse(model.path)
     except MemoryError:
         raise
     except Exception as error:

@@ -41,8 +41,6 @@ def check(signature: Signature, dims: Mapping[str, int], options: CompileOptions
 
 def fixed(model: ModelFile, dims: Mapping[str, int], options: CompileOptions, scratch: Path) -> ModelFile:
     """The model with those sizes written into its inputs. It takes over `model.proto`."""
-    if not dims and not options.shapes:
-        return model
     if model.proto is None:
         raise Unsupported("the dimensions of a model in the .ort format cannot be fixed; use the ONNX file")
     for value in model.proto.graph.input:
@@ -54,7 +52,9 @@ def fixed(model: ModelFile, dims: Mapping[str, int], options: CompileOptions, sc
         for dim in shape.dim:
             if dim.dim_param in dims:
                 dim.dim_value = dims[dim.dim_param]
-    folders.link(model.path.parent, model.files, scratch)
+    scratch.mkdir(parents=True)
+    for name in model.files:
+        folders.link(model.path.parent / name, scratch / name)
     path = scratch / folders.free_name(MODEL, model.files)
     path.write_bytes(model.proto.SerializeToString())
     return dataclasses.replace(model, path=path)

@@ -93,4 +93,12 @@ def _aimed(device: Device, keys: dict[str, str]) -> Device:
 
 
 def _listing(devices: Sequence[Device]) -> str:
-    return "; ".join(device.target + " (virtual)" * device.virtual for device in devices) or "none"
+    def show(device: Device) -> str:
+        facts = (
+            "virtual" if device.virtual else "",
+            f"id={device.device_id:04X}" if device.device_id else "",
+            f"npu_platform={device.npu_platform}" if device.npu_platform else "",
+        )
+        return f"{device.name} ({', '.join(filter(None, facts))})" if any(facts) else device.name
+
+    return ", ".join(map(show, devices)) or "none"

@@ -1,10 +1,12 @@
 """Makes sessions. A compile job and a worker both come here, so what one proves the other can load."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
+from onnxruntime.capi import _pybind_state as core
 
 from cotile_proto.errors import InvalidArgument, Unsupported
 from cotile_proto.text import listed
@@ -21,12 +23,23 @@ LEVELS = {
     CompileOptions.LAYOUT: ort.GraphOptimizationLevel.ORT_ENABLE_LAYOUT,
     CompileOptions.ALL: ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
 }
+_RELAYED = re.compile(r"Exception from \S+:\d+:\s*|\[ONNXRuntimeError\] : \d+ : \w+ : ")
+VERSION: str = ort.__version__
 _LOADABLE = (Record.OPTIMIZED_ONNX, Record.SOURCE_MODEL, Record.EP_CONTEXT)
 
 
-def is_ort_format(path: Path) -> bool:
+def _format(path: Path) -> str:
     with path.open("rb") as file:
-        return file.read(8)[4:] == b"ORTM"
+        return "ORT" if file.read(8)[4:] == b"ORTM" else "ONNX"
+
+
+def parse(path: Path) -> Any:
+    """The core of a session that has read and checked the model, and has optimised and placed nothing."""
+    made = ort.SessionOptions()
+    made.intra_op_num_threads = 1
+    made.log_severity_level = 4
+    made.add_session_config_entry("session.load_model_format", _format(path))
+    return core.InferenceSession(made, str(path), True, False)
 
 
 @dataclass(frozen=True)
@@ -62,7 +75,7 @@ class Sessions:
         made.log_verbosity_level = min(self.options.log_verbosity, 255)
         config = self.config()
         made.use_deterministic_compute = config.pop("session.use_deterministic_compute", "") == "1"
-        config["session.load_model_format"] = "ORT" if is_ort_format(path) else "ONNX"
+        config["session.load_model_format"] = _format(path)
         if disabled := [*self.options.disabled_optimizers, *(["NchwcTransformer"] if portable else [])]:
             config["optimization.disable_specified_optimizers"] = ";".join(disabled)
         for key, value in config.items():
@@ -82,6 +95,16 @@ class Sessions:
             raise Unsupported(f"{self.provider.name} did not start; check the driver of {self.device.name}")
         return session
 
+    def compile(self, path: Path, session_options: Any, result: Path, weights: str | None) -> None:
+        """Ahead of time, with no session. Weights that stay outside a context go to the file `weights`."""
+        ort.ModelCompiler(
+            session_options,
+            path,
+            embed_compiled_data_into_model=self.options.embed,
+            external_initializers_file_path=weights,
+            graph_optimization_level=session_options.graph_optimization_level,
+        ).compile_to_file(result)
+
     def load(self, path: Path, kind: "Record.Kind.ValueType", threads: int = 1) -> Any:
         """Opens a result of this kind."""
         if kind not in _LOADABLE:
@@ -94,5 +117,10 @@ class Sessions:
         return self.start(path, made)
 
     def explain(self, error: Exception) -> str:
-        message = plain_message(error)
+        message = _RELAYED.sub("", plain_message(error))
         return "; ".join(filter(None, (message, self.provider.advice(message))))
+
+
+def hash_folder(folder: Path) -> str:
+    """The URI that a package's shared asset with these files has."""
+    return str(ort.ModelPackage.compute_directory_hash(str(folder)))

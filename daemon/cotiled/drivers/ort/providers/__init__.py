@@ -1,14 +1,58 @@
 """Execution providers. Each is imported when a device needs it, so the CPU's worker loads none."""
 
+from importlib import import_module, util
+
+import onnxruntime as ort
+
+from cotile_proto.errors import Error
 from cotile_proto.v1.model_pb2 import Device
 from cotile_proto.v1.status_pb2 import Devices
-from cotiled.drivers.ort.providers.base import Provider
+from cotiled.drivers.ort.providers.base import CPU, Provider, short_name
+from cotiled.drivers.ort.providers.builtin import BuiltIn
+from cotiled.drivers.ort.providers.plugin import Plugin
 from cotiled.settings import Settings
+
+#: Each plugin's wheel. Its file here has its short name.
+_WHEELS = {
+    "OpenVINOExecutionProvider": "onnxruntime_ep_openvino",
+    "QNNExecutionProvider": "onnxruntime_qnn",
+    "WebGpuExecutionProvider": "onnxruntime_ep_webgpu",
+}
+#: Read before any plugin is registered, since those join the list. Azure's is a network client.
+_BUILT_IN = [name for name in ort.get_available_providers() if name not in (CPU, "AzureExecutionProvider")]
 
 
 def provider_of(device: Device, settings: Settings) -> Provider:
-    return Provider()
+    return Provider() if device.provider == CPU else _named(device.provider, settings)
 
 
 def discover(settings: Settings) -> Devices:
-    return Devices()
+    """All but the CPU provider's device. A provider that fails costs only its own devices."""
+    names = [name for name, wheel in _WHEELS.items() if util.find_spec(wheel)]
+    found = Devices()
+    for name in dict.fromkeys((*names, *_configured(settings), *_BUILT_IN)):
+        try:
+            devices = _named(name, settings).devices()
+        except (Error, ImportError, OSError, RuntimeError) as error:
+            found.problems.append(f"ort:{short_name(name)}: {error}")
+            continue
+        found.devices.extend(devices)
+        if all(device.virtual for device in devices):
+            found.problems.append(f"ort:{short_name(name)}: it finds no hardware to run on; check the driver")
+    return found
+
+
+def _configured(settings: Settings) -> dict[str, str]:
+    """The libraries in the settings, where `qnn` is as good a name as QNNExecutionProvider."""
+    known = {short_name(name): name for name in _WHEELS}
+    return {known.get(short_name(name), name): path for name, path in settings.provider_libraries.items()}
+
+
+def _named(name: str, settings: Settings) -> Provider:
+    library = _configured(settings).get(name)
+    if library is None and name in _WHEELS and util.find_spec(_WHEELS[name]):
+        library = import_module(_WHEELS[name]).get_library_path()
+    if library is None:
+        return BuiltIn(name)
+    kind: type[Plugin] = import_module(f"{__name__}.{short_name(name)}").PLUGIN if name in _WHEELS else Plugin
+    return kind(name, library)

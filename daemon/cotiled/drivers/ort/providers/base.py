@@ -1,7 +1,8 @@
 """What an execution provider must tell us. A provider's own file overrides what is particular to it."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from types import MappingProxyType
+from typing import Any
 
 import onnxruntime as ort
 
@@ -20,7 +21,7 @@ class Provider:
     """As it stands, the CPU provider."""
 
     #: The provider options that a client may set.
-    allows: ClassVar[Mapping[str, allowed.Kind]] = {}
+    allows: Mapping[str, allowed.Kind] = MappingProxyType({})
     #: It turns its nodes into EPContext nodes.
     compiles = False
     #: Several models can share their weights in one of its contexts.
@@ -38,12 +39,16 @@ class Provider:
         return []
 
     def honours(self, device: Device) -> set[str]:
-        """Which of the options `precision`, `weightless` and `host_compile` it has."""
+        """Which of "weightless", "host_compile" and the precisions ("f16", ...) it can be asked for."""
         return set()
 
-    def static(self, device: Device, options: CompileOptions) -> bool:
-        """Whether it needs every input's shape fixed."""
-        return False
+    def precision(self, device: Device, options: CompileOptions) -> str:
+        """What it computes in with these options, where that is not the model's own choice."""
+        return CompileOptions.Precision.Name(options.precision).lower() if options.precision else ""
+
+    def takes(self, device: Device, options: CompileOptions, dimension: str) -> bool:
+        """Whether it can compile a model in which this dimension is not fixed."""
+        return True
 
     def options(self, device: Device, options: CompileOptions, source: Signature | None) -> dict[str, str]:
         """Its provider options. `source` is that of the model to compile, and None for a load."""
