@@ -64,11 +64,11 @@ class _OpenVinoCall(Call):
         self._requests: dict[bool, Any] = {}
         self._engine, self._inputs = engine, inputs
         self._outputs = [(engine.outputs[name], offer) for name, offer in outputs.items()]
-        # Two names can stand for one port, and then only one of their offers is taken.
         self._offers = {
             port.position: offer
-            for port, offer in self._outputs
+            for name, (port, offer) in zip(outputs, self._outputs, strict=True)
             if offer is not None and port.kind.bits >= 8 and offer.dtype.name == port.kind.numpy
+            if name not in inputs  # OpenVINO would take that offer for the input, too.
         }
         self._packed = [name for name in inputs if engine.inputs[name].kind.bits < 8]
         self._narrowed = [
