@@ -1,4 +1,4 @@
-"""Results that run in plain onnxruntime: EPContext models, or portable ONNX where nothing compiles."""
+"""Results that run in plain onnxruntime: EPContext models, or portable ONNX for the CPU."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,7 +32,7 @@ def build(units: Sequence[tuple[ModelFile, Signature]], sessions: Sessions, outp
         result = _checked(output / model_name(index), sessions)
         if options.weightless:
             _attach_weights(model, result)
-        for name, found in (placed[index] or _placed(model, result, sessions)).items():
+        for name, found in (placed[index] or placement.of_result(provider.name, model, result)).items():
             nodes.setdefault(name, []).extend(found)
     placement.report(record, nodes, sessions)
     record.precision = provider.precision(sessions.device, options)
@@ -81,15 +81,6 @@ def _checked(path: Path, sessions: Sessions) -> ModelFile:
     if result is None or (sessions.provider.compiles and not result.contexts):
         raise CompileError(f"{target} supports none of the model's nodes, and compiled nothing; use ort:cpu")
     return result
-
-
-def _placed(model: ModelFile, result: ModelFile, sessions: Sessions) -> placement.Nodes:
-    if result.contexts:
-        return placement.of_result(sessions.provider.name, model, result)
-    made = sessions.configure(result.path)
-    made.graph_optimization_level = LEVELS[CompileOptions.DISABLE]
-    made.add_session_config_entry(*placement.RECORDED)
-    return placement.of_session(sessions.start(result.path, made))
 
 
 def _attach_weights(model: ModelFile, result: ModelFile) -> None:

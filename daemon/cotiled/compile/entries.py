@@ -1,12 +1,11 @@
 """Cache entries that hold no context of our making. Each is loaded here before a worker sees it."""
 
-import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from cotile_proto.errors import StorageError
 from cotile_proto.layout import MODEL
-from cotile_proto.v1.model_pb2 import Record
+from cotile_proto.v1.model_pb2 import Record, Signature
 from cotiled.compile import folders, placement
 from cotiled.compile.onnx_file import ModelFile
 from cotiled.compile.signatures import signature_of
@@ -25,20 +24,14 @@ def optimized(model: ModelFile, sessions: Sessions, output: Path) -> Record:
     options.add_session_config_entry("session.optimized_model_external_initializers_file_name", weights)
     if sessions.config().get("session.disable_prepacking") != "1":
         options.add_session_config_entry("session.save_external_prepacked_constant_initializers", "1")
-    try:
+    # If the fault is the model's and not the saving's, `unchanged` meets it again and reports it.
+    with suppress(Exception):
         record = _started(model, sessions, options, Record.OPTIMIZED_ONNX)
+        record.main = MODEL
         ModelFile.read(output / MODEL)
         reloaded = signature_of(sessions.load(output / MODEL, record.kind)._sess, model)
         if _ports(reloaded) == _ports(record.signature):
-            record.main = MODEL
             return record
-    except MemoryError:
-        raise
-    except Exception as error:
-        if not shutil.disk_usage(output).free:
-            raise StorageError(
-                "the cache's disk is full; free some space, or run: cotile cache prune"
-            ) from error
     for name in (MODEL, weights):
         (output / name).unlink(missing_ok=True)
     return unchanged(model, sessions, output)
@@ -59,6 +52,6 @@ def _started(model: ModelFile, sessions: Sessions, options: Any, kind: "Record.K
     return record
 
 
-def _ports(signature: Any) -> list[list[tuple[str, str]]]:
+def _ports(signature: Signature) -> list[list[tuple[str, str]]]:
     groups = (signature.inputs, signature.outputs, signature.initializers)
     return [sorted((port.name, port.type) for port in group) for group in groups]

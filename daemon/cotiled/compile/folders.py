@@ -1,5 +1,6 @@
 """Moves a model's files about. Staged files are the store's own, so a result gets copies of them."""
 
+import dataclasses
 import os
 import shutil
 from collections.abc import Container, Iterable
@@ -34,6 +35,22 @@ def link(source: Path, destination: Path) -> None:
 
 def remove(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def restage(model: ModelFile, scratch: Path) -> ModelFile:
+    """Writes `model.proto` to a folder of its own, with its files.
+
+    ONNX's checker, which sees the tensors in subgraphs and attributes, refuses a file that has other
+    hard links, as every staged one has. So those files are copied.
+    """
+    assert model.proto
+    scratch.mkdir(parents=True)
+    copy(model.path.parent, nested := model.nested_weights, scratch)
+    for name in set(model.files) - nested:
+        link(model.path.parent / name, scratch / name)
+    path = scratch / free_name(MODEL, model.files)
+    path.write_bytes(model.proto.SerializeToString())
+    return dataclasses.replace(model, path=path)
 
 
 def copy_model(model: ModelFile, destination: Path) -> str:

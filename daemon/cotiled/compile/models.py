@@ -58,10 +58,13 @@ class _Job:
         model = ModelFile.read(Path(source.folder, source.main))
         if model.contexts:
             refusals.check_compiled(self.options, ship=self.ship)
+        if model.weights and model.nested_weights:
+            model = folders.restage(model, self.scratch / f"{name}.copied")
         signature, dims = signatures.declared(model), {**self.options.dims, **source.dims}
         sizes.check(signature, dims, self.options)
         if dims or self.options.shapes:
-            model = sizes.fixed(model, dims, self.options, self.scratch / name)
+            sizes.fix(model, dims, self.options)
+            model = folders.restage(model, self.scratch / f"{name}.fixed")
             signature = signatures.declared(model)
         return model, signature
 
@@ -136,7 +139,7 @@ class _Job:
         failures = []
         for index, variant in enumerate(packages.candidates(variants, target)):
             main = packages.unpack(variant, package, self.scratch / str(index))
-            model, signature = self.read(Staged(folder=str(main.parent), main=main.name), "variant")
+            model, signature = self.read(Staged(folder=str(main.parent), main=main.name), str(index))
             packages.check(variant, model, signature)
             try:
                 return self.for_target([(model, signature)], target, output)

@@ -54,6 +54,13 @@ class ModelFile:
         return sorted({*self.weights, *self.binaries})
 
     @property
+    def nested_weights(self) -> set[str]:
+        """The files of the tensors that are not the main graph's own initializers."""
+        assert self.proto
+        inner = itertools.islice(tensors(self.proto), len(self.proto.graph.initializer), None)
+        return {_extent(tensor)[0] for tensor in inner if tensor.data_location == onnx.TensorProto.EXTERNAL}
+
+    @property
     def compilers(self) -> list[str]:
         """The providers that say they made its contexts."""
         sources = (each.s for node in self.contexts for each in node.attribute if each.name == "source")
@@ -109,6 +116,7 @@ def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """The main graph's initializers come first."""
     sparse: list[onnx.SparseTensorProto] = []
     for graph in _graphs(model):
         yield from graph.initializer

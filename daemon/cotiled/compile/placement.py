@@ -33,7 +33,7 @@ def of_result(provider: str, source: ModelFile, result: ModelFile) -> Nodes:
         if node.op_type != "Constant" and wanted.intersection(node.output):
             taken.append(node)
             wanted.update(set(node.input) - made_outside - {""})
-    return {provider: taken[::-1], CPU: left}
+    return {provider: taken[::-1], CPU: left} if result.contexts else {CPU: left}
 
 
 def report(record: Record, nodes: Nodes, sessions: Sessions) -> None:

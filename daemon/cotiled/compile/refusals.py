@@ -53,5 +53,8 @@ def check_provider(sessions: Sessions, *, sources: int, ship: bool) -> None:
         )
     if options.embed and not (ship and options.mode == CompileOptions.AOT):
         raise Unsupported(f"{device.name} makes no context to embed; leave embed out, or ship it in aot mode")
-    if options.mode == CompileOptions.JIT and not sessions.on_cpu:
-        raise Unsupported(f"a session on {device.name} writes no context; use the aot mode")
+    if not sessions.on_cpu and (ship or options.mode == CompileOptions.JIT):
+        raise Unsupported(
+            f"{device.name} makes no context, ahead of time or just in time; load the model as it is, "
+            "or compile it for ort:cpu, whose result any device loads"
+        )

@@ -1,17 +1,13 @@
 """Fixes a model's dimensions, and checks the options that name them."""
 
-import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
 
 import onnx
 
 from cotile_proto.errors import InvalidArgument, Unsupported
-from cotile_proto.layout import MODEL
 from cotile_proto.shapes import Contract
 from cotile_proto.text import listed
 from cotile_proto.v1.model_pb2 import CompileOptions, Signature
-from cotiled.compile import folders
 from cotiled.compile.onnx_file import ModelFile
 
 
@@ -39,8 +35,8 @@ def check(signature: Signature, dims: Mapping[str, int], options: CompileOptions
             raise InvalidArgument(f"dimension {name!r} is given as {size}, but as {sizes[name]} in a shape")
 
 
-def fixed(model: ModelFile, dims: Mapping[str, int], options: CompileOptions, scratch: Path) -> ModelFile:
-    """The model with those sizes written into its inputs. It takes over `model.proto`."""
+def fix(model: ModelFile, dims: Mapping[str, int], options: CompileOptions) -> None:
+    """Writes those sizes into the inputs of `model.proto`. The file stays as it is."""
     if model.proto is None:
         raise Unsupported("the dimensions of a model in the .ort format cannot be fixed; use the ONNX file")
     for value in model.proto.graph.input:
@@ -52,9 +48,3 @@ def fixed(model: ModelFile, dims: Mapping[str, int], options: CompileOptions, sc
         for dim in shape.dim:
             if dim.dim_param in dims:
                 dim.dim_value = dims[dim.dim_param]
-    scratch.mkdir(parents=True)
-    for name in model.files:
-        folders.link(model.path.parent / name, scratch / name)
-    path = scratch / folders.free_name(MODEL, model.files)
-    path.write_bytes(model.proto.SerializeToString())
-    return dataclasses.replace(model, path=path)
