@@ -82,7 +82,11 @@ def _recurrent(use: Use) -> bool:
 
 def _attention(use: Use) -> bool:
     """A mask of a lower rank has no batch axis: its first is the heads' or the queries'."""
-    return {*use.axes.values()} == {0} and {0, 1, 2} <= use.axes.keys() and use.ranks.get(3, 4) == 4
+    return (
+        {*use.axes.values()} == {0}
+        and use.constants.keys() - use.axes.keys() <= {3}
+        and use.ranks.get(3, 4) == 4
+    )
 
 
 _GROUPS: dict[str, Callable[[Use], bool]] = {

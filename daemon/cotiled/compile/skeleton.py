@@ -96,8 +96,9 @@ def infer_plainly(model: ModelProto, signature: Signature, *, throughout: bool) 
     shapes = {tensor.name: [Formula(constant=size) for size in tensor.dims] for tensor in graph.initializer}
     for value in (*inferred.input, *inferred.value_info, *inferred.output):
         dims = value.type.tensor_type.shape.dim
+        # Some of onnx's rules give 0 for a size that they do not know.
         if value.type.tensor_type.HasField("shape") and all(
-            dim.HasField("dim_value") or dim.dim_param in axes for dim in dims
+            dim.dim_value > 0 or dim.dim_param in axes for dim in dims
         ):
             shapes[value.name] = [axes.get(dim.dim_param) or Formula(constant=dim.dim_value) for dim in dims]
     needed = [port.name for port in signature.outputs if port.type.startswith("tensor(")]
@@ -112,7 +113,12 @@ def infer_plainly(model: ModelProto, signature: Signature, *, throughout: bool) 
 
 def _misleads(node: NodeProto) -> bool:
     """Whether onnx's answer for this node can differ from what a run gives."""
-    return any(a.HasField("g") or (a.name == "ceil_mode" and a.i) for a in node.attribute)
+    return any(
+        attribute.HasField("g")
+        or (attribute.name == "ceil_mode" and attribute.i)
+        or attribute.s.startswith((b"SAME", b"not_larger", b"not_smaller", b"tf_crop"))
+        for attribute in node.attribute
+    )
 
 
 def _symbol_names(signature: Signature) -> dict[tuple[str, int], str]:

@@ -26,7 +26,7 @@ class Value:
 #: An optional input that is left out is None.
 Inputs = Sequence[Value | None]
 
-BROADCASTING = {
+_BROADCASTING = {
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "Mean", "Sum", "Where", "StringConcat"),
     *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "And", "Or", "Xor"),
     *("BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
@@ -43,9 +43,9 @@ def correct(sizes: Sizes, node: NodeProto, inputs: Inputs, outputs: list[Value])
     if node.domain:
         return outputs
     if any((value := _at(inputs, index)) and value.constant is None for index in _PARAMETERS.get(op, ())):
-        return [Value(value.type, _unknown_like(sizes, value.shape)) for value in outputs]
+        return _forget(sizes, outputs)
     first = outputs[0]
-    if op in BROADCASTING:
+    if op in _BROADCASTING:
         shapes = [value.shape for value in given if value.shape is not None]
         shape = sizes.broadcast(shapes) if len(shapes) == len(given) else None
         return [Value(first.type, shape, _compute(sizes, op, given))]
@@ -62,8 +62,12 @@ def _at(inputs: Inputs, index: int) -> Value | None:
     return inputs[index] if index < len(inputs) else None
 
 
-def _unknown_like(sizes: Sizes, shape: Shape | None) -> Shape | None:
-    return None if shape is None else tuple(sizes.unknown() for _ in shape)
+def _forget(sizes: Sizes, values: Sequence[Value], keep: int = 0) -> list[Value]:
+    """The same ranks, with only the first `keep` sizes known."""
+    return [
+        Value(v.type, v.shape and (*v.shape[:keep], *(sizes.unknown() for _ in v.shape[keep:])))
+        for v in values
+    ]
 
 
 def _compute(sizes: Sizes, op: str, inputs: Sequence[Value]) -> Shape | None:
@@ -96,23 +100,28 @@ def _compute(sizes: Sizes, op: str, inputs: Sequence[Value]) -> Shape | None:
     return None if None in results else results
 
 
-def _expand(sizes: Sizes, _: dict[str, Any], inputs: Inputs, outputs: list[Value]) -> list[Value]:
-    data, target = (value or Value() for value in inputs)
-    wanted = target.elements
-    if wanted is None and target.shape and target.shape[0].is_Integer and target.shape[0] <= skeleton.SMALL:
-        wanted = tuple(sizes.unknown() for _ in range(target.shape[0]))
+def _as_shape(sizes: Sizes, value: Value | None) -> Shape | None:
+    """The shape that a vector's elements spell."""
+    match value:
+        case Value(elements=None, shape=(rank,)) if rank.is_Integer and rank <= skeleton.SMALL:
+            return tuple(sizes.unknown() for _ in range(rank))
+    return value.elements if value else None
+
+
+def _expand(sizes: Sizes, _: dict[str, Any], inputs: Inputs, __: list[Value]) -> list[Value]:
+    data, wanted = inputs[0] or Value(), _as_shape(sizes, inputs[1])
     if data.shape is None or wanted is None:
         return [Value(data.type)]
     return [Value(data.type, sizes.broadcast([data.shape, wanted]))]
 
 
-def _fill(_: Sizes, attributes: dict[str, Any], __: Inputs, outputs: list[Value]) -> list[Value]:
-    [output] = outputs
+def _fill(sizes: Sizes, attributes: dict[str, Any], inputs: Inputs, outputs: list[Value]) -> list[Value]:
+    shape = _as_shape(sizes, inputs[0])
     element = skeleton.integers(attributes["value"]) if "value" in attributes else None
-    match output.shape:
+    match shape:
         case (count,) if element and count.is_Integer and count <= skeleton.SMALL:
-            return [Value(output.type, output.shape, (sympy.Integer(element[0]),) * int(count))]
-    return outputs
+            return [Value(outputs[0].type, shape, (sympy.Integer(element[0]),) * int(count))]
+    return [Value(outputs[0].type, shape)]
 
 
 def _squeeze(_: Sizes, attributes: dict[str, Any], inputs: Inputs, outputs: list[Value]) -> list[Value]:
@@ -136,7 +145,7 @@ def _slice(sizes: Sizes, attributes: dict[str, Any], inputs: Inputs, _: list[Val
     starts, ends = parameter(1, "starts"), parameter(2, "ends")
     axes = parameter(3, "axes", range(len(starts or ends or data.shape)))
     if axes is None or not all(axis.is_Integer for axis in axes):
-        return [Value(data.type, _unknown_like(sizes, data.shape))]
+        return _forget(sizes, [data])
     steps = parameter(4, "steps", [1] * len(axes))
     shape, elements = list(data.shape), None
     for index, axis in enumerate(axes):
@@ -169,8 +178,79 @@ def _position(sizes: Sizes, index: Size, extent: Size, lowest: int, highest: Siz
     return sympy.Min(sympy.Max(index + extent * from_end, lowest), highest)
 
 
+def _windows(sizes: Sizes, attributes: dict[str, Any], inputs: Inputs, outputs: list[Value]) -> list[Value]:
+    """Pooling, as onnxruntime counts it: a first window may overhang, and none starts in the padding."""
+    shape, kernel = (inputs[0] or Value()).shape, attributes["kernel_shape"]
+    if shape is None:
+        return outputs
+    ones, padding = [1] * len(kernel), attributes.get("auto_pad", b"")
+    pads = attributes.get("pads", [0, 0] * len(kernel))
+    result = list(shape[:2])
+    for axis, extent in enumerate(shape[2:]):
+        stride, dilation = attributes.get("strides", ones)[axis], attributes.get("dilations", ones)[axis]
+        slack = pads[axis] + pads[axis + len(kernel)] - dilation * (kernel[axis] - 1) - 1
+        if padding.startswith(b"SAME"):
+            result.append((extent + stride - 1) // stride if dilation == 1 else sizes.unknown())
+        elif attributes.get("ceil_mode"):
+            result.append((extent + min(slack + stride, pads[axis]) - 1) // stride + 1)
+        elif stride == 1 or slack >= -1:
+            result.append((extent + slack) // stride + 1)
+        else:
+            # Naming the extent twice at every layer would double the formula each time, so only the first
+            # layer tells when not even one window fits.
+            first = 1 if extent.has(sympy.Max) else sympy.Min(1, sympy.Max(0, extent + slack + stride))
+            # Simplifying a Max takes time exponential in the number of those inside it.
+            result.append(sympy.Max(0, extent + slack, evaluate=extent.is_Integer) // stride + first)
+    return [Value(output.type, tuple(result)) for output in outputs]
+
+
+def _convolve(_: Sizes, attributes: dict[str, Any], inputs: Inputs, outputs: list[Value]) -> list[Value]:
+    shape, [output] = (inputs[0] or Value()).shape, outputs
+    if not (shape and output.shape and attributes.get("auto_pad", b"").startswith(b"SAME")):
+        return outputs
+    strides = attributes.get("strides", [1] * len(shape))
+    extents = ((extent + stride - 1) // stride for extent, stride in zip(shape[2:], strides, strict=False))
+    return [Value(output.type, (*output.shape[:2], *extents))]
+
+
+def _deconvolve(sizes: Sizes, attributes: dict[str, Any], _: Inputs, outputs: list[Value]) -> list[Value]:
+    same = attributes.get("auto_pad", b"").startswith(b"SAME")
+    return _forget(sizes, outputs, keep=2) if same else outputs
+
+
+def _resize(sizes: Sizes, attributes: dict[str, Any], inputs: Inputs, outputs: list[Value]) -> list[Value]:
+    """A scale is applied in float32, which is exact only for a short binary fraction."""
+    scales = _at(inputs, 2) or _at(inputs, 1)
+    factors = scales.constant.numpy().flat if scales and scales.constant else attributes.get("scales", ())
+    exact = all((float(factor) * 64).is_integer() for factor in factors)
+    plain = attributes.get("keep_aspect_ratio_policy", b"stretch") == b"stretch"
+    crops = attributes.get("coordinate_transformation_mode") == b"tf_crop_and_resize"
+    if exact and plain and not crops:
+        return outputs
+    shape, [output] = (inputs[0] or Value()).shape, outputs
+    if not (plain and shape and output.shape):
+        return _forget(sizes, outputs)
+    pairs = zip(shape, output.shape, strict=True)
+    return [Value(output.type, tuple(old if old == new else sizes.unknown() for old, new in pairs))]
+
+
+def _select(sizes: Sizes, attributes: dict[str, Any], inputs: Inputs, outputs: list[Value]) -> list[Value]:
+    """Unique and Compress: the data decide how much is left of one axis, or of the flattened tensor."""
+    data = inputs[0] or Value()
+    shape = data.shape if "axis" in attributes else (sizes.unknown(),)
+    if shape and "axis" in attributes:
+        axis = attributes["axis"] % len(shape)
+        shape = (*shape[:axis], sizes.unknown(), *shape[axis + 1 :])
+    return [Value(data.type, shape), *_forget(sizes, outputs[1:])]
+
+
 _RULES: dict[str, Callable[[Sizes, dict[str, Any], Inputs, list[Value]], list[Value]]] = {
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _windows),
+    **dict.fromkeys(("Conv", "ConvInteger", "QLinearConv"), _convolve),
+    **dict.fromkeys(("Resize", "Upsample"), _resize),
+    **dict.fromkeys(("Compress", "Unique"), _select),
     "ConstantOfShape": _fill,
+    "ConvTranspose": _deconvolve,
     "Expand": _expand,
     "Slice": _slice,
     "Squeeze": _squeeze,

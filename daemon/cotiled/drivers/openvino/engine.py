@@ -110,7 +110,7 @@ class _OpenVinoCall(Call):
         for (position, kind), offer in self._outputs:
             tensor = request.get_output_tensor(position)
             fits = (
-                offer is not None and offer is self._offers.get(position) and offer.shape == (*tensor.shape,)
+                offer is not None and offer is self._offers.get(position) and offer.shape == tensor.data.shape
             )
             results.append(offer if fits else _array(tensor, kind))
         return results

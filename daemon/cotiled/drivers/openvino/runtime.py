@@ -83,4 +83,4 @@ def properties(device: Device, options: CompileOptions, precision: str) -> dict[
 
 def plain_message(error: Exception) -> str:
     """OpenVINO's message on one line, without its own source locations."""
-    return " ".join(_NOISE.sub("", str(error)).split())
+    return " ".join(_NOISE.sub("", str(error)).split()).rstrip(".")
