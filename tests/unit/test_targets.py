@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from cotile_proto.errors import InvalidArgument, NotFound, Unsupported
-from cotile_proto.v1.model_pb2 import Device
-from cotiled.compile.targets import select
+from cotile_proto.v1.model_pb2 import CompileOptions, Device
+from cotiled.compile.targets import select, spoils_job
 
 
 def device(name, kind, **fields):
@@ -92,6 +92,12 @@ def test_an_htp_target_is_a_copy_with_one_spelling():
 def test_a_malformed_spec_is_refused(spec):
     with pytest.raises(InvalidArgument):
         select(spec, DEVICES, compiling=True)
+
+
+def test_only_a_compile_for_named_qualcomm_hardware_spoils_its_job():
+    assert not spoils_job(DEVICES, CompileOptions())
+    assert spoils_job([select("qnn,soc_model=43", DEVICES, compiling=True)], CompileOptions())
+    assert spoils_job([DEVICES[1]], CompileOptions(provider_options={"htp_arch": "73"}))
 
 
 def test_selecting_imports_no_vendor_library():

@@ -125,12 +125,13 @@ class _Job:
         return record
 
     def package(self, units: Sequence[Unit], targets: Sequence[Device], output: Path) -> Record:
-        records = []
-        for name, target in zip(packages.variant_names(targets), targets, strict=True):
+        variants, records = dict(zip(packages.variant_names(targets), targets, strict=True)), {}
+        # The least particular first: a compiler may take what an earlier target named for its default.
+        for name in sorted(variants, key=lambda name: sorted(variants[name].selector, reverse=True)):
             (output / name).mkdir()
-            records.append(self.for_target(units, target, output / name))
+            records[name] = self.for_target(units, variants[name], output / name)
         self.progress("writing the package")
-        return packages.write(output, targets, records, len(units))
+        return packages.write(output, targets, [records[name] for name in variants], len(units))
 
     def from_package(
         self, variants: Sequence[packages.Variant], package: Path, target: Device, output: Path

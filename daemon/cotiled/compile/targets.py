@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from cotile_proto.errors import InvalidArgument, NotFound, Unsupported
 from cotile_proto.text import listed
-from cotile_proto.v1.model_pb2 import Device
+from cotile_proto.v1.model_pb2 import CompileOptions, Device
 
 _TYPES = ("cpu", "gpu", "npu")
 _FILTERS = ("type", "id", "npu_platform")
@@ -55,6 +55,18 @@ def select(spec: str, devices: Sequence[Device], *, compiling: bool) -> Device:
     if len(found) > 1:
         raise InvalidArgument(f"{spec!r} matches several devices; name one of {_listing(found)}")
     return _aimed(found[0], {key: value for key, value in keys.items() if key not in _FILTERS})
+
+
+def spoils_job(targets: Sequence[Device], options: CompileOptions) -> bool:
+    """Whether the process that compiled for these must be replaced before it takes another job.
+
+    QNN's library remembers the hardware that it last compiled for, and takes it for its default.
+    """
+    return any(
+        key in target.selector or key in options.provider_options
+        for target in targets
+        for key in _CROSS_COMPILING.get(target.provider, ())
+    )
 
 
 def _parse(spec: str) -> tuple[str, dict[str, str]]:

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any
 
-from cotile_proto.errors import InvalidArgument
+from cotile_proto.errors import CompileError, InvalidArgument
 from cotile_proto.v1.model_pb2 import CompileOptions, Device, Signature
 from cotiled.drivers.ort.allowed import choice, flag, number
 from cotiled.drivers.ort.providers.plugin import Plugin
 
 _PRECISIONS = {CompileOptions.F16: "enable_htp_fp16_precision", CompileOptions.BF16: "htp_bf16_enable"}
+#: The options that have named hardware to this process's compiler.
+_aimed_by: set[str] = set()
 
 
 class Qnn(Plugin):
@@ -78,16 +80,28 @@ class Qnn(Plugin):
                 raise InvalidArgument(
                     f"the option {key} contradicts the target or the precision; leave it out"
                 )
+        if source is not None:
+            _aim(chosen)
         chosen.pop("backend_type", None)
         backend = self.library.with_name("libQnnHtp.so")
         return {**chosen, "backend_path": str(backend) if backend.exists() else backend.name}
 
     def advice(self, message: str) -> str:
         if "Failed to finalize QNN graph" in message:
-            return "an old HTP lacks some operators: try a newer one, such as ort:qnn,htp_arch=73"
+            return (
+                "the default HTP lacks some operators: name a chip, such as ort:qnn,htp_arch=73,soc_model=43"
+            )
         if "contextCreateFromBinary" in message and "NOT_SUPPORTED" in message:
             return "the emulator cannot load a context that several models share: compile this one alone"
         return ""
+
+
+def _aim(chosen: dict[str, str]) -> None:
+    """The library keeps the hardware last named for as long as the process lives, even once unregistered."""
+    named = {key for key in ("htp_arch", "soc_model") if chosen.get(key, "0") != "0"}
+    if "soc_model" not in named and _aimed_by - named:
+        raise CompileError("QNN's compiler is still set to the hardware of an earlier compile; try again")
+    _aimed_by.update(named)
 
 
 PLUGIN = Qnn
