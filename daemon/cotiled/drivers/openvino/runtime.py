@@ -3,7 +3,6 @@
 import functools
 import re
 import sys
-from importlib import import_module
 from typing import Any
 
 from cotile_proto import dtypes
@@ -48,7 +47,9 @@ def library() -> Any:
     """Raises ImportError where OpenVINO is not installed."""
     # Importing the model converter, as `import openvino` does, sends a telemetry event.
     sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
-    return import_module("openvino")
+    import openvino
+
+    return openvino
 
 
 @functools.cache
