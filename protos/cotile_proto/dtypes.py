@@ -81,7 +81,8 @@ def to_numpy(number: int) -> np.dtype[Any]:
     if kind.exotic:
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, kind.numpy))
+        scalar: type[np.generic] = getattr(ml_dtypes, kind.numpy)
+        return np.dtype(scalar)
     return np.dtype(kind.numpy)
 
 

@@ -70,6 +70,12 @@ class RunFailed(Error):
 class DependencyFailed(Error):
     code = Failure.DEPENDENCY_FAILED
 
+    @classmethod
+    def because(cls, cause: Error) -> "DependencyFailed":
+        if isinstance(cause, DependencyFailed):
+            return cause
+        return cls(f"work that this depends on failed: {type(cause).__name__}: {cause}")
+
 
 class Cancelled(Error):
     code = Failure.CANCELLED

@@ -67,9 +67,7 @@ class Contract:
             raise InvalidArgument(f"required inputs are missing: {listed(missing)}")
         for name in outputs:
             if name not in self.outputs:
-                raise InvalidArgument(
-                    f"the model has no output {name!r}; its outputs are {listed(self.outputs)}"
-                )
+                raise InvalidArgument(f"the model has no output {name!r}; its outputs are {listed(self.outputs)}")
 
     def check_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
         """Returns the size of each named dimension."""

@@ -191,10 +191,12 @@ class Reply(_message.Message):
     CACHE_FIELD_NUMBER: _builtins.int
     FETCHED_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
+    WARNING_FIELD_NUMBER: _builtins.int
     id: _builtins.int
-    """0 for a notice: a Failure when the tile or the connection is lost, or Loaded when the model
-    behind a name was replaced.
+    """0 for a notice: a Failure when the tile or the connection is lost, Loaded when the model behind
+    a name was replaced, or a warning.
     """
+    warning: _builtins.str
     @_builtins.property
     def also(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Further requests that succeeded with no result."""
@@ -256,12 +258,13 @@ class Reply(_message.Message):
         cache: _status_pb2.CacheReport | None = ...,
         fetched: Global___Chunk | None = ...,
         chunk: Global___Chunk | None = ...,
+        warning: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk", b"chunk", "compiled", b"compiled", "devices", b"devices", "failure", b"failure", "fetched", b"fetched", "handle", b"handle", "loaded", b"loaded", "need", b"need", "outputs", b"outputs", "policy", b"policy", "progress", b"progress", "result", b"result", "shapes", b"shapes", "status", b"status", "tile", b"tile", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk", b"chunk", "compiled", b"compiled", "devices", b"devices", "failure", b"failure", "fetched", b"fetched", "handle", b"handle", "loaded", b"loaded", "need", b"need", "outputs", b"outputs", "policy", b"policy", "progress", b"progress", "result", b"result", "shapes", b"shapes", "status", b"status", "tile", b"tile", "warning", b"warning", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["also", b"also", "cache", b"cache", "chunk", b"chunk", "compiled", b"compiled", "devices", b"devices", "failure", b"failure", "fetched", b"fetched", "handle", b"handle", "id", b"id", "loaded", b"loaded", "need", b"need", "outputs", b"outputs", "policy", b"policy", "progress", b"progress", "result", b"result", "shapes", b"shapes", "status", b"status", "tile", b"tile", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["also", b"also", "cache", b"cache", "chunk", b"chunk", "compiled", b"compiled", "devices", b"devices", "failure", b"failure", "fetched", b"fetched", "handle", b"handle", "id", b"id", "loaded", b"loaded", "need", b"need", "outputs", b"outputs", "policy", b"policy", "progress", b"progress", "result", b"result", "shapes", b"shapes", "status", b"status", "tile", b"tile", "warning", b"warning", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["failure", "outputs", "handle", "welcome", "tile", "progress", "need", "loaded", "compiled", "shapes", "status", "devices", "policy", "cache", "fetched", "chunk"]  # noqa: Y015
+    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["failure", "outputs", "handle", "welcome", "tile", "progress", "need", "loaded", "compiled", "shapes", "status", "devices", "policy", "cache", "fetched", "chunk", "warning"]  # noqa: Y015
     _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
 
@@ -288,6 +291,8 @@ Global___Chunk: _TypeAlias = Chunk  # noqa: Y015
 
 @_typing.final
 class Cancel(_message.Message):
+    """The worker answers with a Handle: 1 if the work was taken out or is being stopped, else 0."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUEST_FIELD_NUMBER: _builtins.int
@@ -360,7 +365,9 @@ class Welcome(_message.Message):
     max_message_bytes: _builtins.int
     max_request_bytes: _builtins.int
     @_builtins.property
-    def policy(self) -> _status_pb2.Policy: ...
+    def policy(self) -> _status_pb2.Policy:
+        """A client that needs the LTS policy must look here, and leave if it is off."""
+
     def __init__(
         self,
         *,
@@ -392,13 +399,13 @@ class OpenTile(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     PROVIDERS_FIELD_NUMBER: _builtins.int
     TILE_FIELD_NUMBER: _builtins.int
-    LTS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     """Empty for the daemon's default."""
     tile: _builtins.int
     """Among several tiles of a kind, take this one, modulo their number, not the least loaded."""
-    lts: _builtins.bool
-    """Refuse unless the LTS policy is on."""
+    model: _builtins.str
+    """In place of a device: the one that this named model is on."""
     @_builtins.property
     def providers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """In place of a device: the first of these onnxruntime providers that exists."""
@@ -409,11 +416,11 @@ class OpenTile(_message.Message):
         device: _builtins.str = ...,
         providers: _abc.Iterable[_builtins.str] | None = ...,
         tile: _builtins.int | None = ...,
-        lts: _builtins.bool = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_tile", b"_tile", "tile", b"tile"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tile", b"_tile", "device", b"device", "lts", b"lts", "providers", b"providers", "tile", b"tile"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tile", b"_tile", "device", b"device", "model", b"model", "providers", b"providers", "tile", b"tile"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__tile: _TypeAlias = _typing.Literal["tile"]  # noqa: Y015
     _WhichOneofArgType__tile: _TypeAlias = _typing.Literal["_tile", b"_tile"]  # noqa: Y015
@@ -433,7 +440,7 @@ class TileOpened(_message.Message):
     def device(self) -> _model_pb2.Device: ...
     @_builtins.property
     def verdict(self) -> _values_pb2.Failure:
-        """Set when the last worker was lost while it ran only this client's retry of `culprit`."""
+        """Set when the last worker was lost while it ran only this client's retry with the ticket `culprit`."""
 
     def __init__(
         self,

@@ -25,45 +25,45 @@ _sym_db = _symbol_database.Default()
 from cotile_proto.v1 import values_pb2 as cotile__proto_dot_v1_dot_values__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x63otile_proto/v1/tile.proto\x12\tcotile.v1\x1a\x1c\x63otile_proto/v1/values.proto\"\x8a\x01\n\nSubmission\x12\r\n\x05queue\x18\x01 \x01(\x04\x12\r\n\x05\x61\x66ter\x18\x02 \x03(\x04\x12%\n\x08priority\x18\x03 \x01(\x0e\x32\x13.cotile.v1.Priority\x12\x17\n\x0ftimeout_seconds\x18\x04 \x01(\x01\x12\r\n\x05\x61lone\x18\x05 \x01(\x08\x12\x0f\n\x07retries\x18\x06 \x01(\r\"\xc1\x01\n\x03Run\x12\r\n\x05model\x18\x01 \x01(\x04\x12 \n\x06inputs\x18\x02 \x03(\x0b\x32\x10.cotile.v1.Value\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12\x1e\n\x04into\x18\x04 \x03(\x0b\x32\x10.cotile.v1.Value\x12\x0c\n\x04keep\x18\x05 \x03(\t\x12\x1f\n\x04room\x18\x06 \x01(\x0b\x32\x11.cotile.v1.Region\x12)\n\nsubmission\x18\x07 \x01(\x0b\x32\x15.cotile.v1.Submission\"+\n\x07Outputs\x12 \n\x06values\x18\x01 \x03(\x0b\x32\x10.cotile.v1.Value\"\x92\x02\n\x06Launch\x12\x0f\n\x07program\x18\x01 \x01(\x04\x12\x0e\n\x06kernel\x18\x02 \x01(\t\x12\x14\n\x0cglobal_range\x18\x03 \x03(\x04\x12\x13\n\x0blocal_range\x18\x04 \x03(\x04\x12-\n\targuments\x18\x05 \x03(\x0b\x32\x1a.cotile.v1.Launch.Argument\x12)\n\nsubmission\x18\x06 \x01(\x0b\x32\x15.cotile.v1.Submission\x1a\x62\n\x08\x41rgument\x12\x11\n\x07integer\x18\x01 \x01(\x0cH\x00\x12\x12\n\x08\x66loating\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06\x62uffer\x18\x03 \x01(\x04H\x00\x12\x15\n\x0blocal_bytes\x18\x04 \x01(\x04H\x00\x42\x06\n\x04kind\"\x18\n\x06Handle\x12\x0e\n\x06handle\x18\x01 \x01(\x04\"\x18\n\x08\x41llocate\x12\x0c\n\x04size\x18\x01 \x01(\x04\"\x16\n\x04\x46ree\x12\x0e\n\x06\x62uffer\x18\x01 \x01(\x04\")\n\x04Read\x12!\n\x06source\x18\x01 \x01(\x0b\x32\x11.cotile.v1.Tensor\"K\n\x05Write\x12!\n\x06target\x18\x01 \x01(\x0b\x32\x11.cotile.v1.Tensor\x12\x1f\n\x04\x64\x61ta\x18\x02 \x01(\x0b\x32\x11.cotile.v1.Tensor\"[\n\x0b\x43reateQueue\x12\x14\n\x0cout_of_order\x18\x01 \x01(\x08\x12\x0f\n\x07\x62\x61tched\x18\x02 \x01(\x08\x12%\n\x08priority\x18\x03 \x01(\x0e\x32\x13.cotile.v1.Priority\"\x16\n\x05\x46lush\x12\r\n\x05queue\x18\x01 \x01(\x04\"\x1b\n\nCloseQueue\x12\r\n\x05queue\x18\x01 \x01(\x04\"\n\n\x08OpenLane\"\x19\n\x08MapArena\x12\r\n\x05\x61rena\x18\x01 \x01(\x04\"\x1b\n\nUnmapArena\x12\r\n\x05\x61rena\x18\x01 \x01(\x04*)\n\x08Priority\x12\n\n\x06NORMAL\x10\x00\x12\x08\n\x04HIGH\x10\x01\x12\x07\n\x03LOW\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x63otile_proto/v1/tile.proto\x12\tcotile.v1\x1a\x1c\x63otile_proto/v1/values.proto\"\x9a\x01\n\nSubmission\x12\r\n\x05queue\x18\x01 \x01(\x04\x12\r\n\x05\x61\x66ter\x18\x02 \x03(\x04\x12%\n\x08priority\x18\x03 \x01(\x0e\x32\x13.cotile.v1.Priority\x12\x17\n\x0ftimeout_seconds\x18\x04 \x01(\x01\x12\r\n\x05\x61lone\x18\x05 \x01(\x08\x12\x0f\n\x07retries\x18\x06 \x01(\r\x12\x0e\n\x06ticket\x18\x07 \x01(\x04\"\xc1\x01\n\x03Run\x12\r\n\x05model\x18\x01 \x01(\x04\x12 \n\x06inputs\x18\x02 \x03(\x0b\x32\x10.cotile.v1.Value\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12\x1e\n\x04into\x18\x04 \x03(\x0b\x32\x10.cotile.v1.Value\x12\x0c\n\x04keep\x18\x05 \x03(\t\x12\x1f\n\x04room\x18\x06 \x01(\x0b\x32\x11.cotile.v1.Region\x12)\n\nsubmission\x18\x07 \x01(\x0b\x32\x15.cotile.v1.Submission\"+\n\x07Outputs\x12 \n\x06values\x18\x01 \x03(\x0b\x32\x10.cotile.v1.Value\"\x92\x02\n\x06Launch\x12\x0f\n\x07program\x18\x01 \x01(\x04\x12\x0e\n\x06kernel\x18\x02 \x01(\t\x12\x14\n\x0cglobal_range\x18\x03 \x03(\x04\x12\x13\n\x0blocal_range\x18\x04 \x03(\x04\x12-\n\targuments\x18\x05 \x03(\x0b\x32\x1a.cotile.v1.Launch.Argument\x12)\n\nsubmission\x18\x06 \x01(\x0b\x32\x15.cotile.v1.Submission\x1a\x62\n\x08\x41rgument\x12\x11\n\x07integer\x18\x01 \x01(\x0cH\x00\x12\x12\n\x08\x66loating\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06\x62uffer\x18\x03 \x01(\x04H\x00\x12\x15\n\x0blocal_bytes\x18\x04 \x01(\x04H\x00\x42\x06\n\x04kind\"\x18\n\x06Handle\x12\x0e\n\x06handle\x18\x01 \x01(\x04\"\x18\n\x08\x41llocate\x12\x0c\n\x04size\x18\x01 \x01(\x04\"\x16\n\x04\x46ree\x12\x0e\n\x06\x62uffer\x18\x01 \x01(\x04\")\n\x04Read\x12!\n\x06source\x18\x01 \x01(\x0b\x32\x11.cotile.v1.Tensor\"K\n\x05Write\x12!\n\x06target\x18\x01 \x01(\x0b\x32\x11.cotile.v1.Tensor\x12\x1f\n\x04\x64\x61ta\x18\x02 \x01(\x0b\x32\x11.cotile.v1.Tensor\"[\n\x0b\x43reateQueue\x12\x14\n\x0cout_of_order\x18\x01 \x01(\x08\x12\x0f\n\x07\x62\x61tched\x18\x02 \x01(\x08\x12%\n\x08priority\x18\x03 \x01(\x0e\x32\x13.cotile.v1.Priority\"\x16\n\x05\x46lush\x12\r\n\x05queue\x18\x01 \x01(\x04\"\x1b\n\nCloseQueue\x12\r\n\x05queue\x18\x01 \x01(\x04\"\n\n\x08OpenLane\"\x19\n\x08MapArena\x12\r\n\x05\x61rena\x18\x01 \x01(\x04\"\x1b\n\nUnmapArena\x12\r\n\x05\x61rena\x18\x01 \x01(\x04*)\n\x08Priority\x12\n\n\x06NORMAL\x10\x00\x12\x08\n\x04HIGH\x10\x01\x12\x07\n\x03LOW\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'cotile_proto.v1.tile_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PRIORITY']._serialized_start=1140
-  _globals['_PRIORITY']._serialized_end=1181
+  _globals['_PRIORITY']._serialized_start=1156
+  _globals['_PRIORITY']._serialized_end=1197
   _globals['_SUBMISSION']._serialized_start=72
-  _globals['_SUBMISSION']._serialized_end=210
-  _globals['_RUN']._serialized_start=213
-  _globals['_RUN']._serialized_end=406
-  _globals['_OUTPUTS']._serialized_start=408
-  _globals['_OUTPUTS']._serialized_end=451
-  _globals['_LAUNCH']._serialized_start=454
-  _globals['_LAUNCH']._serialized_end=728
-  _globals['_LAUNCH_ARGUMENT']._serialized_start=630
-  _globals['_LAUNCH_ARGUMENT']._serialized_end=728
-  _globals['_HANDLE']._serialized_start=730
-  _globals['_HANDLE']._serialized_end=754
-  _globals['_ALLOCATE']._serialized_start=756
-  _globals['_ALLOCATE']._serialized_end=780
-  _globals['_FREE']._serialized_start=782
-  _globals['_FREE']._serialized_end=804
-  _globals['_READ']._serialized_start=806
-  _globals['_READ']._serialized_end=847
-  _globals['_WRITE']._serialized_start=849
-  _globals['_WRITE']._serialized_end=924
-  _globals['_CREATEQUEUE']._serialized_start=926
-  _globals['_CREATEQUEUE']._serialized_end=1017
-  _globals['_FLUSH']._serialized_start=1019
-  _globals['_FLUSH']._serialized_end=1041
-  _globals['_CLOSEQUEUE']._serialized_start=1043
-  _globals['_CLOSEQUEUE']._serialized_end=1070
-  _globals['_OPENLANE']._serialized_start=1072
-  _globals['_OPENLANE']._serialized_end=1082
-  _globals['_MAPARENA']._serialized_start=1084
-  _globals['_MAPARENA']._serialized_end=1109
-  _globals['_UNMAPARENA']._serialized_start=1111
-  _globals['_UNMAPARENA']._serialized_end=1138
+  _globals['_SUBMISSION']._serialized_end=226
+  _globals['_RUN']._serialized_start=229
+  _globals['_RUN']._serialized_end=422
+  _globals['_OUTPUTS']._serialized_start=424
+  _globals['_OUTPUTS']._serialized_end=467
+  _globals['_LAUNCH']._serialized_start=470
+  _globals['_LAUNCH']._serialized_end=744
+  _globals['_LAUNCH_ARGUMENT']._serialized_start=646
+  _globals['_LAUNCH_ARGUMENT']._serialized_end=744
+  _globals['_HANDLE']._serialized_start=746
+  _globals['_HANDLE']._serialized_end=770
+  _globals['_ALLOCATE']._serialized_start=772
+  _globals['_ALLOCATE']._serialized_end=796
+  _globals['_FREE']._serialized_start=798
+  _globals['_FREE']._serialized_end=820
+  _globals['_READ']._serialized_start=822
+  _globals['_READ']._serialized_end=863
+  _globals['_WRITE']._serialized_start=865
+  _globals['_WRITE']._serialized_end=940
+  _globals['_CREATEQUEUE']._serialized_start=942
+  _globals['_CREATEQUEUE']._serialized_end=1033
+  _globals['_FLUSH']._serialized_start=1035
+  _globals['_FLUSH']._serialized_end=1057
+  _globals['_CLOSEQUEUE']._serialized_start=1059
+  _globals['_CLOSEQUEUE']._serialized_end=1086
+  _globals['_OPENLANE']._serialized_start=1088
+  _globals['_OPENLANE']._serialized_end=1098
+  _globals['_MAPARENA']._serialized_start=1100
+  _globals['_MAPARENA']._serialized_end=1125
+  _globals['_UNMAPARENA']._serialized_start=1127
+  _globals['_UNMAPARENA']._serialized_end=1154
 # @@protoc_insertion_point(module_scope)

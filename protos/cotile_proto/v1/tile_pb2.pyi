@@ -52,6 +52,7 @@ class Submission(_message.Message):
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     ALONE_FIELD_NUMBER: _builtins.int
     RETRIES_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     queue: _builtins.int
     """0 for none: the work is then ordered against nothing but `after`."""
     priority: Global___Priority.ValueType
@@ -64,6 +65,8 @@ class Submission(_message.Message):
     """How many workers were lost with this request in flight. A retry runs alone, so that a fault
     can be laid at its door.
     """
+    ticket: _builtins.int
+    """Names the retry in TileOpened.culprit."""
     @_builtins.property
     def after(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Events that must succeed first. They must be submitted already."""
@@ -77,10 +80,11 @@ class Submission(_message.Message):
         timeout_seconds: _builtins.float = ...,
         alone: _builtins.bool = ...,
         retries: _builtins.int = ...,
+        ticket: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "alone", b"alone", "priority", b"priority", "queue", b"queue", "retries", b"retries", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "alone", b"alone", "priority", b"priority", "queue", b"queue", "retries", b"retries", "ticket", b"ticket", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -362,7 +366,7 @@ Global___CreateQueue: _TypeAlias = CreateQueue  # noqa: Y015
 
 @_typing.final
 class Flush(_message.Message):
-    """Lets a batched queue's gathered work go."""
+    """Lets the work that a batched queue has gathered go; with queue 0, that of all the client's queues."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

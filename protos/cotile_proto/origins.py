@@ -1,0 +1,100 @@
+"""A model where its owner has it: bytes, a file, or the folder of a compiled result."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from cotile_proto import blobs
+from cotile_proto.errors import InvalidArgument, InvalidModel, NotFound, PermissionDenied
+from cotile_proto.layout import FOLDER_MAINS
+from cotile_proto.v1.model_pb2 import Blob, Source
+
+PathOrBytes = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise NotFound(f"there is no file {str(path)!r}") from None
+    except PermissionError:
+        raise PermissionDenied(f"{str(path)!r} may not be read") from None
+    except OSError as error:
+        raise InvalidModel(f"{str(path)!r} cannot be read: {error.strerror}") from None
+
+
+def _describe(path: Path) -> Blob:
+    with _reading(path):
+        if path.exists() and not path.is_file():  # Reading a pipe or a device might never end.
+            raise InvalidModel(f"{str(path)!r} is not a regular file")
+        return blobs.of_file(path)
+
+
+class Origin:
+    """Its `source` pins the contents as they were first read. It can be pickled."""
+
+    def __init__(self, given: PathOrBytes, label: str = "(bytes)") -> None:
+        self._bytes, self._path = b"", None
+        if isinstance(given, bytes | bytearray | memoryview):
+            self._bytes = bytes(given)
+            source = Source(main=blobs.of_bytes(self._bytes), label=label)
+        elif isinstance(given, str | os.PathLike):
+            path = Path(os.fsdecode(given)).absolute()
+            label = path.name.encode(errors="replace").decode()
+            if path.is_dir():
+                main = next((path / name for name in FOLDER_MAINS if (path / name).exists()), None)
+                if main is None:
+                    raise NotFound(f"the folder {str(path)!r} holds no {' or '.join(FOLDER_MAINS)}")
+                path = main
+            self._path = path
+            source = Source(main=_describe(path), label=label)
+        else:
+            raise InvalidArgument(f"a model is a path or bytes, not a {type(given).__name__}")
+        self._source = source.SerializeToString()
+
+    @property
+    def source(self) -> Source:
+        return Source.FromString(self._source)
+
+    def paths(self) -> list[Path]:
+        return [self._path, *map(self._beside, self.source.files)] if self._path else []
+
+    def add(self, names: list[str]) -> None:
+        """Pins the files that the daemon says the model refers to."""
+        source = self.source
+        for name in names:
+            source.files[name].CopyFrom(_describe(self._beside(name)))
+        self._source = source.SerializeToString()
+
+    def pieces(self, digest: str) -> Iterator[tuple[Blob, int, bytes]]:
+        """A pinned file, as (blob, offset, data). The receiver finds out if it has changed since."""
+        source = self.source
+        name = next((name for name, blob in source.files.items() if blob.digest == digest), None)
+        blob, path = (source.main, self._path) if name is None else (source.files[name], self._beside(name))
+        with _reading(path or Path()):
+            file: BinaryIO = open(path, "rb") if path else io.BytesIO(self._bytes)  # noqa: SIM115
+        with file:
+            for offset in range(0, blob.size or 1, blobs.CHUNK_BYTES):
+                wanted = min(blobs.CHUNK_BYTES, blob.size - offset)
+                with _reading(path or Path()):
+                    data = file.read(wanted)
+                if len(data) != wanted:
+                    raise InvalidModel(f"{source.label!r} has changed since it was first read; load it again")
+                yield blob, offset, data
+
+    def _beside(self, name: str) -> Path:
+        """Links may lead to where the model's own link leads, as in a Hugging Face cache, and nowhere else."""
+        if self._path is None:
+            raise InvalidModel(f"the model keeps data in the file {name!r}; load it by its path, not from bytes")
+        inner = blobs.inner_name(name)
+        folders = (self._path.parent.resolve(), self._path.resolve().parent)
+        path = next((folder / inner for folder in folders if (folder / inner).exists()), None)
+        if path is None:
+            raise NotFound(f"the model's external data {name!r} is not in {str(self._path.parent)!r}")
+        if not any(path.resolve().is_relative_to(folder) for folder in folders):
+            raise InvalidModel(f"the model's external data {name!r} is a link that leads out of its folder")
+        return path

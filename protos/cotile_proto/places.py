@@ -1,0 +1,70 @@
+"""Where a daemon lives when nobody says. The client and the daemon must agree on it."""
+
+import os
+import stat
+from pathlib import Path
+
+from cotile_proto.errors import PermissionDenied
+
+SYSTEM_SOCKET = "/run/cotile/cotile.sock"
+SYSTEM_CONFIG = "/etc/cotile/cotile.toml"
+#: What the extra `daemon` brings, and a daemon cannot do without.
+DAEMON_MODULES = ("structlog", "psutil", "grpc_health", "onnx", "onnxruntime")
+#: What `sockaddr_un` holds, less the direct socket's suffix.
+LONGEST_SOCKET_PATH = 107 - len(".direct")
+
+
+def direct_socket(socket: str) -> str:
+    return socket + ".direct"
+
+
+def batch_job() -> str:
+    """The Slurm or PBS job that this process belongs to, as part of a file name."""
+    job = os.environ.get("SLURM_JOB_ID") or os.environ.get("PBS_JOBID", "").partition(".")[0]
+    return "".join(c if c.isalnum() else "_" for c in job)[:32]
+
+
+def user_socket() -> str:
+    """One for each user of a host, or within a batch job one for each job."""
+    name = f"job-{job}.sock" if (job := batch_job()) else "cotile.sock"
+    runtime = os.environ.get("XDG_RUNTIME_DIR", "")
+    path = os.path.join(runtime, "cotile", name)
+    if os.path.isabs(runtime) and len(os.fsencode(path)) <= LONGEST_SOCKET_PATH and _is_own_folder(runtime):
+        return path
+    # Not TMPDIR, which launchers set for each rank and clusters put on shared file systems.
+    return f"/tmp/cotile-{os.geteuid()}/{name}"
+
+
+def _is_own_folder(path: str) -> bool:
+    return os.path.isdir(path) and os.stat(path).st_uid == os.geteuid()
+
+
+def make_private_folder(folder: str) -> None:
+    """Anybody can make a folder in /tmp first, and listen there."""
+    os.makedirs(folder, 0o700, exist_ok=True)
+    info = os.lstat(folder)
+    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.geteuid() or info.st_mode & 0o022:
+        raise PermissionDenied(
+            f"{folder} is not a folder that only this user can write to; remove it, or set XDG_RUNTIME_DIR"
+        )
+
+
+def user_cache() -> str:
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    return str((Path(base) if os.path.isabs(base) else Path(os.path.expanduser("~/.cache"))) / "cotile")
+
+
+def install_hint(extra: str, *, origin: bool = True) -> str:
+    """The command that adds an extra to this installation; with `origin`, from wherever that came."""
+    import json
+    from importlib import metadata
+
+    try:
+        came = json.loads(metadata.distribution("cotile").read_text("direct_url.json") or "{}")
+    except metadata.PackageNotFoundError:
+        came = {}
+    if not origin or "url" not in came:
+        return f'pip install "cotile[{extra}]"'
+    vcs = came.get("vcs_info")
+    url = f"{vcs['vcs']}+{came['url']}@{vcs['commit_id']}" if vcs else came["url"]
+    return f'pip install "cotile[{extra}] @ {url}"'
