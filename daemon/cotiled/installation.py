@@ -1,0 +1,30 @@
+"""Tells whether the software on disk is still what the front started from."""
+
+import os
+import re
+import sys
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+import cotile_proto
+
+_TELLING = re.compile(r"(onnxruntime\w*|onnx|openvino|dpctl|llvmlite|intel_opencl_rt|protobuf|numpy)-(.+)\.dist-info")
+
+
+def versions() -> dict[str, str]:
+    """By the folders' names, which is much quicker than importlib.metadata."""
+    found: dict[str, str] = {}
+    for folder in reversed(sys.path):
+        with suppress(OSError):
+            found |= {match[1]: match[2] for name in os.listdir(folder) if (match := _TELLING.fullmatch(name))}
+    return found
+
+
+def stamp() -> str:
+    """cotile's own part covers its version and the protocol between the front and its children."""
+    package = Path(cotile_proto.__file__).parent
+    own = zlib.crc32(
+        b"".join(path.read_bytes() for path in (package / "__init__.py", *sorted(package.glob("v1/*.py"))))
+    )
+    return " ".join([f"cotile-{cotile_proto.__version__}+{own:08x}", *sorted(map("-".join, versions().items()))])
