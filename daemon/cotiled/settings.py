@@ -29,7 +29,7 @@ class Settings:
     drain_timeout: float = _setting(10.0, "period", "How long a free waits for the tile under lts.")
 
     # Devices
-    device: str = _setting("", "text", "Serve this device alone, as the default.", live=False)
+    only_device: str = _setting("", "text", "Serve this device alone, as the default.", live=False)
     cpu_tiles: int = _setting(1, "count", "Split the CPU into this many tiles.", live=False)
     level_zero_adapter: str = _setting("auto", ("auto", "v1", "v2"), "SYCL's Level Zero adapter.", live=False)
     spirv_generator: str = _setting(

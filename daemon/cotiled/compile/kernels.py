@@ -59,9 +59,7 @@ def build_program(order: BuildProgram, settings: Settings, progress: Callable[[s
     record = Record(kind=Record.SPIRV, main=_MAIN)
     if uploaded := spirv.is_spirv(data):
         if order.build_options.strip():
-            raise InvalidArgument(
-                "build options apply to OpenCL C, and this program is SPIR-V; leave them out"
-            )
+            raise InvalidArgument("build options apply to OpenCL C, and this program is SPIR-V; leave them out")
         record.built_by["generator"] = "uploaded"
     else:
         source, options = _text(data), _checked_options(order.build_options)

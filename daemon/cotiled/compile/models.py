@@ -88,9 +88,7 @@ class _Job:
             record.built_by.update(target.runtime)
             if self.ship and "cpu" in record.built_by:
                 del record.built_by["cpu"]
-                record.warnings.append(
-                    f"what {target.target} compiles runs only on CPUs like the one it ran on"
-                )
+                record.warnings.append(f"what {target.target} compiles runs only on CPUs like the one it ran on")
         record.built_by.update(cotile=cotile_proto.__version__, onnxruntime=VERSION)
         return record
 
@@ -133,9 +131,7 @@ class _Job:
         self.progress("writing the package")
         return packages.write(output, targets, [records[name] for name in variants], len(units))
 
-    def from_package(
-        self, variants: Sequence[packages.Variant], package: Path, target: Device, output: Path
-    ) -> Record:
+    def from_package(self, variants: Sequence[packages.Variant], package: Path, target: Device, output: Path) -> Record:
         """Only the provider can tell which hardware a context suits, so the first that loads is taken."""
         failures = []
         for index, variant in enumerate(packages.candidates(variants, target)):

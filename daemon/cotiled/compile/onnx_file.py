@@ -145,9 +145,7 @@ def _extent(tensor: onnx.TensorProto) -> tuple[str, int]:
     sound = all(text.isascii() and text.isdigit() and len(text) < 20 for text in numbers)
     # Of a key that is given twice, two readers could each take a different value.
     if not sound or "location" not in entries or len(entries) < len(tensor.external_data):
-        raise InvalidModel(
-            f"the external data of tensor {tensor.name!r} is described wrongly; export it again"
-        )
+        raise InvalidModel(f"the external data of tensor {tensor.name!r} is described wrongly; export it again")
     offset, length = map(int, numbers)
     bits = dtypes.TYPES[tensor.data_type].bits if tensor.data_type in dtypes.TYPES else 0
     return _name(entries["location"]), offset + max(length, (math.prod(tensor.dims) * bits + 7) // 8)
@@ -169,9 +167,7 @@ def _binaries(node: onnx.NodeProto) -> Iterator[str]:
 def _check_file(folder: Path, name: str, least: int, required: bool) -> None:
     if not (path := folder / name).is_file():
         if required:
-            raise InvalidModel(
-                f"the model needs the file {name!r}, which is missing; put it beside the model"
-            )
+            raise InvalidModel(f"the model needs the file {name!r}, which is missing; put it beside the model")
     elif (size := path.stat().st_size) < least:
         raise InvalidModel(
             f"{name!r} has {size} bytes, shorter than the {least} that the model declares; "

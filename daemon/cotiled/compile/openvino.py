@@ -17,9 +17,7 @@ _CAPABILITIES = {"f32": "FP32", "f16": "FP16", "bf16": "BF16"}
 _Extent = tuple[int, int]
 
 
-def compile_blob(
-    model_path: Path, target: Device, options: CompileOptions, output: Path, ship: bool
-) -> Record:
+def compile_blob(model_path: Path, target: Device, options: CompileOptions, output: Path, ship: bool) -> Record:
     """The caller checks that the dimensions which the options name exist, and completes the record."""
     if ship:
         raise Unsupported(
@@ -123,9 +121,7 @@ def _extents(value: ValueInfoProto, options: CompileOptions, target: Device) -> 
         elif dim.dim_param in options.dims:
             extents.append((options.dims[dim.dim_param],) * 2)
         else:
-            extents.append(
-                (least, options.bounds[dim.dim_param].upper if dim.dim_param in options.bounds else -1)
-            )
+            extents.append((least, options.bounds[dim.dim_param].upper if dim.dim_param in options.bounds else -1))
     return extents
 
 

@@ -196,9 +196,7 @@ def unpack(variant: Variant, package: Path, scratch: Path) -> Path:
     """Checks a variant's files and lays them out as its model expects. Returns its main file."""
     for name, place in variant.places.items():
         if not (package / place).is_file() or blobs.of_file(package / place) != variant.record.files[name]:
-            raise InvalidModel(
-                f"the package's file {place!r} is missing or damaged; copy or compile it again"
-            )
+            raise InvalidModel(f"the package's file {place!r} is missing or damaged; copy or compile it again")
         folders.link(package / place, scratch / name)
     return scratch / variant.record.main
 

@@ -12,9 +12,7 @@ def check_values(options: CompileOptions) -> None:
     for field, value in options.ListFields():
         for number in value if field.name == "flags" else [value]:
             if field.enum_type and number not in field.enum_type.values_by_number:
-                raise InvalidArgument(
-                    f"{field.name}: this daemon does not know the value {number}; upgrade it"
-                )
+                raise InvalidArgument(f"{field.name}: this daemon does not know the value {number}; upgrade it")
     if options.build_options:
         raise InvalidArgument("build_options are for OpenCL C, not for a model; leave them out")
 
@@ -25,9 +23,7 @@ def check_compiled(options: CompileOptions, *, ship: bool) -> None:
         raise InvalidArgument("the model is compiled already; load it as it is, or compile its source")
     for field, _ in options.ListFields():
         if field.name in _FOR_A_SOURCE:
-            raise InvalidArgument(
-                f"the model is compiled already, so {field.name} cannot apply; leave it out"
-            )
+            raise InvalidArgument(f"the model is compiled already, so {field.name} cannot apply; leave it out")
 
 
 def check_provider(sessions: Sessions, *, sources: int, ship: bool) -> None:
@@ -48,9 +44,7 @@ def check_provider(sessions: Sessions, *, sources: int, ship: bool) -> None:
     if provider.compiles:
         return
     if CompileOptions.ERROR_IF_NO_NODES_COMPILED in options.flags:
-        raise CompileError(
-            f"{device.name} compiles no nodes into a context; leave out the flag that demands it"
-        )
+        raise CompileError(f"{device.name} compiles no nodes into a context; leave out the flag that demands it")
     if options.embed and not (ship and options.mode == CompileOptions.AOT):
         raise Unsupported(f"{device.name} makes no context to embed; leave embed out, or ship it in aot mode")
     if not sessions.on_cpu and (ship or options.mode == CompileOptions.JIT):

@@ -43,9 +43,7 @@ def _softmax(use: Use) -> bool:
 
 def _leading(use: Use) -> bool:
     """A second output would be MaxPool's indices, which count through the batch, or training statistics."""
-    return (
-        use.axes == {0: 0} and use.rank > 1 and use.outputs == 1 and not use.attributes.get("training_mode")
-    )
+    return use.axes == {0: 0} and use.rank > 1 and use.outputs == 1 and not use.attributes.get("training_mode")
 
 
 def _slice(use: Use) -> bool:
@@ -82,11 +80,7 @@ def _recurrent(use: Use) -> bool:
 
 def _attention(use: Use) -> bool:
     """A mask of a lower rank has no batch axis: its first is the heads' or the queries'."""
-    return (
-        {*use.axes.values()} == {0}
-        and use.constants.keys() - use.axes.keys() <= {3}
-        and use.ranks.get(3, 4) == 4
-    )
+    return {*use.axes.values()} == {0} and use.constants.keys() - use.axes.keys() <= {3} and use.ranks.get(3, 4) == 4
 
 
 _GROUPS: dict[str, Callable[[Use], bool]] = {
@@ -110,9 +104,7 @@ _GROUPS: dict[str, Callable[[Use], bool]] = {
     """ai.onnx.ml.LinearClassifier ai.onnx.ml.SVMClassifier
     ai.onnx.ml.TreeEnsembleClassifier""": lambda use: use.axes == {0: 0} and use.rank == 2,
     """com.microsoft.Attention com.microsoft.SkipLayerNormalization GridSample
-    com.microsoft.SkipSimplifiedLayerNormalization""": lambda use: (
-        use.rank > 1 and {*use.axes.values()} == {0}
-    ),
+    com.microsoft.SkipSimplifiedLayerNormalization""": lambda use: use.rank > 1 and {*use.axes.values()} == {0},
     "Softmax LogSoftmax Hardmax": _softmax,
     "LayerNormalization RMSNormalization SimplifiedLayerNormalization": (
         lambda use: use.only_first() and use.onwards(-1)

@@ -83,9 +83,5 @@ def open_dimensions(signature: Signature) -> list[str]:
     for port in signature.inputs:
         if port.type.startswith("tensor") and not port.ranked:
             found.append(f"{port.name}[...]")
-        found += (
-            dim.name or f"{port.name}[{axis}]"
-            for axis, dim in enumerate(port.shape)
-            if not dim.HasField("size")
-        )
+        found += (dim.name or f"{port.name}[{axis}]" for axis, dim in enumerate(port.shape) if not dim.HasField("size"))
     return list(dict.fromkeys(found))

@@ -97,9 +97,7 @@ def infer_plainly(model: ModelProto, signature: Signature, *, throughout: bool) 
     for value in (*inferred.input, *inferred.value_info, *inferred.output):
         dims = value.type.tensor_type.shape.dim
         # Some of onnx's rules give 0 for a size that they do not know.
-        if value.type.tensor_type.HasField("shape") and all(
-            dim.dim_value > 0 or dim.dim_param in axes for dim in dims
-        ):
+        if value.type.tensor_type.HasField("shape") and all(dim.dim_value > 0 or dim.dim_param in axes for dim in dims):
             shapes[value.name] = [axes.get(dim.dim_param) or Formula(constant=dim.dim_value) for dim in dims]
     needed = [port.name for port in signature.outputs if port.type.startswith("tensor(")]
     if throughout:
@@ -125,9 +123,7 @@ def _symbol_names(signature: Signature) -> dict[tuple[str, int], str]:
     """A plain identifier for each free input axis, whatever the model calls it."""
     found: dict[object, str] = {}
     return {
-        (port.name, axis): found.setdefault(
-            (port.name, axis) if dim.name in _NO_NAMES else dim.name, f"s{len(found)}"
-        )
+        (port.name, axis): found.setdefault((port.name, axis) if dim.name in _NO_NAMES else dim.name, f"s{len(found)}")
         for port in signature.inputs
         for axis, dim in enumerate(port.shape)
         if not dim.HasField("size")

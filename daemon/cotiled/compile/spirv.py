@@ -171,9 +171,7 @@ class _Reader:
         if not self.entry_points:
             raise InvalidModel("the program has no kernel; mark at least one function with `kernel`")
         if self.addressing != _PHYSICAL_64:
-            raise InvalidModel(
-                "the SPIR-V module's pointers are not 64-bit; generate it for the target spirv64"
-            )
+            raise InvalidModel("the SPIR-V module's pointers are not 64-bit; generate it for the target spirv64")
         # LLVM's back-end leaves Intel's conversions as calls, with no extension or capability to show.
         named = any("bfloat16" in name or "BF16" in name for name in (*self.extensions, *self.imports))
         return Module(

@@ -20,7 +20,5 @@ def discover(driver: str, settings: Settings) -> Devices:
 
 
 def open_driver(device: Device, settings: Settings) -> Driver:
-    driver: Driver = import_module(f"{__name__}.{device.name.partition(':')[0]}").open_driver(
-        device, settings
-    )
+    driver: Driver = import_module(f"{__name__}.{device.name.partition(':')[0]}").open_driver(device, settings)
     return driver

@@ -31,6 +31,8 @@ class Memory(ABC):
     size: int
     #: The block itself, where the host can address it. Engines take only such memory.
     host: Bytes | None = None
+    #: Whether the driver hands it out full of zeros.
+    born_zeroed = False
 
     @abstractmethod
     def read(self, offset: int, out: Bytes) -> None:
@@ -49,6 +51,8 @@ class Memory(ABC):
 
 class HostMemory(Memory):
     """Memory for the drivers whose engines take host pointers. It goes straight back to the system."""
+
+    born_zeroed = True
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -101,7 +105,7 @@ class LocalMemory:
 KernelArgument: TypeAlias = Memory | LocalMemory | np.generic
 
 
-class Launch(ABC):
+class Launch:
     """A kernel bound to its arguments and ranges. It may be submitted many times."""
 
 

@@ -64,10 +64,7 @@ def _at(inputs: Inputs, index: int) -> Value | None:
 
 def _forget(sizes: Sizes, values: Sequence[Value], keep: int = 0) -> list[Value]:
     """The same ranks, with only the first `keep` sizes known."""
-    return [
-        Value(v.type, v.shape and (*v.shape[:keep], *(sizes.unknown() for _ in v.shape[keep:])))
-        for v in values
-    ]
+    return [Value(v.type, v.shape and (*v.shape[:keep], *(sizes.unknown() for _ in v.shape[keep:]))) for v in values]
 
 
 def _compute(sizes: Sizes, op: str, inputs: Sequence[Value]) -> Shape | None:

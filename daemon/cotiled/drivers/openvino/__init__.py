@@ -83,9 +83,7 @@ class OpenVinoDriver(Driver):
         blob = runtime.library().Tensor(np.memmap(folder / record.main, np.uint8, "c"), shared_memory=True)
 
         def open_model(wide: bool) -> Any:
-            chosen = (
-                {} if device.type == "npu" else runtime.properties(device, record.options, record.precision)
-            )
+            chosen = {} if device.type == "npu" else runtime.properties(device, record.options, record.precision)
             if device.type == "cpu":
                 # A stream runs one request at a time, on its share of the threads.
                 chosen["NUM_STREAMS"] = "1" if wide else str(self.lanes)

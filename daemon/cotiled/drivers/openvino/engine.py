@@ -71,9 +71,7 @@ class _OpenVinoCall(Call):
             if name not in inputs  # OpenVINO would take that offer for the input, too.
         }
         self._packed = [name for name in inputs if engine.inputs[name].kind.bits < 8]
-        self._narrowed = [
-            name for name, array in inputs.items() if array.size and array.dtype.name in _NARROWED
-        ]
+        self._narrowed = [name for name, array in inputs.items() if array.size and array.dtype.name in _NARROWED]
         self._stopped = False
 
     def stop(self) -> None:
@@ -86,8 +84,7 @@ class _OpenVinoCall(Call):
             array = self._inputs[name]
             if not -(2**31) <= int(array.min()) <= int(array.max()) < 2**31:
                 raise Unsupported(
-                    f"input {name!r} has a value beyond 32 bits, which OpenVINO would cut short; "
-                    "use an ort device"
+                    f"input {name!r} has a value beyond 32 bits, which OpenVINO would cut short; use an ort device"
                 )
         try:
             if self._offers:
@@ -109,9 +106,7 @@ class _OpenVinoCall(Call):
         results: list[HostValue] = []
         for (position, kind), offer in self._outputs:
             tensor = request.get_output_tensor(position)
-            fits = (
-                offer is not None and offer is self._offers.get(position) and offer.shape == tensor.data.shape
-            )
+            fits = offer is not None and offer is self._offers.get(position) and offer.shape == tensor.data.shape
             results.append(offer if fits else _array(tensor, kind))
         return results
 
@@ -128,11 +123,7 @@ class _OpenVinoCall(Call):
         if self._stopped:
             return Cancelled("the run was stopped")
         message = runtime.plain_message(error)
-        return (
-            DeviceLost(message)
-            if self._engine.remote and _CONTEXT_GONE.search(message)
-            else RunFailed(message)
-        )
+        return DeviceLost(message) if self._engine.remote and _CONTEXT_GONE.search(message) else RunFailed(message)
 
 
 def _ports(ports: list[Any]) -> dict[str, _Port]:

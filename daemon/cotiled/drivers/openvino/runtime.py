@@ -71,8 +71,7 @@ def properties(device: Device, options: CompileOptions, precision: str) -> dict[
     for name, value in options.provider_options.items():
         if name not in allowed:
             raise InvalidArgument(
-                f"{name!r} is not among the provider options that a client may set on {device.name}: "
-                f"{listed(allowed)}"
+                f"{name!r} is not among the provider options that a client may set on {device.name}: {listed(allowed)}"
             )
         if allowed[name] == _FLAG:
             value = "YES" if parse_bool(name, value) else "NO"

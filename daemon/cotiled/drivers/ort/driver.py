@@ -36,9 +36,7 @@ class OrtDriver(Driver):
 
         def open_session(wide: bool) -> Any:
             try:
-                return sessions.load(
-                    folder / record.main, record.kind, self.lanes if wide and self.widens else 1
-                )
+                return sessions.load(folder / record.main, record.kind, self.lanes if wide and self.widens else 1)
             except (Error, MemoryError):
                 raise
             except Exception as error:

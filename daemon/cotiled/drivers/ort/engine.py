@@ -20,9 +20,7 @@ from cotile_proto.errors import DeviceLost, Error, InvalidArgument, RunFailed
 from cotiled.drivers.base import Array, Call, Engine, HostValue
 
 _HOST = core.OrtDevice(core.OrtDevice.cpu(), core.OrtDevice.default_memory(), 0)
-_NOISE = re.compile(
-    r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h|cpp):\d+ (?:[^(]*\(.*?\)(?: const)? )?"
-)
+_NOISE = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h|cpp):\d+ (?:[^(]*\(.*?\)(?: const)? )?")
 _CONTEXT_GONE = re.compile(r"DEVICE_LOST|device (?:was |is )?lost|illegal memory access|launch failure", re.I)
 
 
@@ -59,9 +57,7 @@ class OrtEngine(Engine):
 
 
 class _OrtCall(Call):
-    def __init__(
-        self, engine: OrtEngine, inputs: Mapping[str, HostValue], outputs: Mapping[str, Array | None]
-    ) -> None:
+    def __init__(self, engine: OrtEngine, inputs: Mapping[str, HostValue], outputs: Mapping[str, Array | None]) -> None:
         self._engine, self._inputs, self._outputs = engine, inputs, outputs
         self._options = ort.RunOptions()
         self._options.log_severity_level = 4  # Failures go to the caller, and may quote tensor data.
@@ -104,17 +100,9 @@ class _OrtCall(Call):
         ordinary = [name for name in names if name not in exotic]
         try:
             feeds = {name: _feed(value) for name, value in self._inputs.items()}
-            if (
-                exotic
-                and all(map(_numeric, self._inputs.values()))
-                and all(map(self._engine.types.get, names))
-            ):
+            if exotic and all(map(_numeric, self._inputs.values())) and all(map(self._engine.types.get, names)):
                 ordinary, exotic = [], names
-            results = (
-                dict(zip(ordinary, session.run(ordinary, feeds, self._options), strict=True))
-                if ordinary
-                else {}
-            )
+            results = dict(zip(ordinary, session.run(ordinary, feeds, self._options), strict=True)) if ordinary else {}
             if exotic:  # `run` cannot return these types, and only `run` returns sequences and maps.
                 values = {name: _ort_value(array) for name, array in self._inputs.items() if _numeric(array)}
                 fetched = session.run_with_ort_values(values, exotic, self._options)

@@ -39,6 +39,4 @@ def check_wheels(names: Sequence[str]) -> None:
 def check_version(version: str) -> None:
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
         oldest = ".".join(map(str, _OLDEST))
-        raise Unsupported(
-            f"onnxruntime {version} is too old; run: pip install --upgrade 'onnxruntime>={oldest}'"
-        )
+        raise Unsupported(f"onnxruntime {version} is too old; run: pip install --upgrade 'onnxruntime>={oldest}'")

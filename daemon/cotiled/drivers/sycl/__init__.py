@@ -29,9 +29,7 @@ def discover(settings: Settings) -> Devices:
     environment = _environment(settings)
     command = [sys.executable, "-P", "-m", f"{__name__}.probe"]
     try:
-        ended = subprocess.run(
-            command, env=environment, capture_output=True, timeout=_PROBE_SECONDS, check=False
-        )
+        ended = subprocess.run(command, env=environment, capture_output=True, timeout=_PROBE_SECONDS, check=False)
     except subprocess.TimeoutExpired:
         return _problem(f"the runtime listed no devices within {_PROBE_SECONDS} s; check the GPU's driver")
     if ended.returncode:

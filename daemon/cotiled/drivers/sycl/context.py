@@ -13,9 +13,7 @@ from cotiled.drivers.sycl import native
 class Queue:
     def __init__(self, context: "Context", in_order: bool) -> None:
         try:
-            self._queue = dpctl.SyclQueue(
-                context.sycl, context.device, property="in_order" if in_order else 0
-            )
+            self._queue = dpctl.SyclQueue(context.sycl, context.device, property="in_order" if in_order else 0)
         except dpctl.SyclQueueCreationError as error:
             raise context.lost("making a queue") from error
         #: Valid while this object lives.

@@ -29,9 +29,7 @@ class SyclDriver(Driver):
         return SyclProgram(self._context, folder, record)
 
     def stream(self, in_order: bool) -> Stream:
-        return (_InOrderStream if in_order else _OutOfOrderStream)(
-            self._context, Queue(self._context, in_order)
-        )
+        return (_InOrderStream if in_order else _OutOfOrderStream)(self._context, Queue(self._context, in_order))
 
 
 class _OutOfOrderStream(Stream):

@@ -60,9 +60,7 @@ def pinned(environment: Mapping[str, str], device: Device) -> dict[str, str]:
     return result
 
 
-def devices(
-    found: Sequence[Found], environment: Mapping[str, str], versions: Mapping[str, str]
-) -> list[Device]:
+def devices(found: Sequence[Found], environment: Mapping[str, str], versions: Mapping[str, str]) -> list[Device]:
     """The CPU, then each GPU tile, from what the runtime showed in `environment`."""
 
     def describe(name: str, root: Found) -> Device:
@@ -99,9 +97,7 @@ def _best_platform(found: Sequence[Found], kind: str) -> list[Found]:
     for each in found:
         if each.type == kind and each.backend in _BACKENDS:
             platforms.setdefault(each.platform, []).append(each)
-    return max(
-        platforms.values(), key=lambda roots: (_BACKENDS.index(roots[0].backend), len(roots)), default=[]
-    )
+    return max(platforms.values(), key=lambda roots: (_BACKENDS.index(roots[0].backend), len(roots)), default=[])
 
 
 def _tiles(roots: Sequence[Found], environment: Mapping[str, str]) -> Iterator[tuple[Found, str, int | None]]:

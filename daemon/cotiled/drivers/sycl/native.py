@@ -57,9 +57,7 @@ class WorkGroupMemory(_Owned):
     _delete = _function(_BRIEF, "WorkGroupMemory_Delete", None)
 
 
-build = _function(
-    _BLOCKING, "KernelBundle_CreateFromSpirv", Bundle, c_void_p, c_void_p, c_char_p, c_size_t, c_char_p
-)
+build = _function(_BLOCKING, "KernelBundle_CreateFromSpirv", Bundle, c_void_p, c_void_p, c_char_p, c_size_t, c_char_p)
 get_kernel = _function(_BLOCKING, "KernelBundle_GetKernel", Kernel, c_void_p, c_char_p)
 work_group_size = _function(_BLOCKING, "Kernel_GetWorkGroupSize", c_size_t, c_void_p)
 work_group_memory = _function(_BRIEF, "WorkGroupMemory_Create", WorkGroupMemory, c_size_t)

@@ -54,9 +54,7 @@ class SyclLaunch(Launch):
 class SyclProgram(Program):
     def __init__(self, context: Context, folder: Path, record: Record) -> None:
         device, module = context.device, (folder / record.main).read_bytes()
-        self._bundle = native.build(
-            context.sycl.addressof_ref(), device.addressof_ref(), module, len(module), b""
-        )
+        self._bundle = native.build(context.sycl.addressof_ref(), device.addressof_ref(), module, len(module), b"")
         self._kernels = {
             kernel.name: native.get_kernel(self._bundle, kernel.name.encode())
             for kernel in (record.kernels if self._bundle else ())

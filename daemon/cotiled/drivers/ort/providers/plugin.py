@@ -27,10 +27,7 @@ class Plugin(Provider):
 
     def named(self, found: Sequence[Any]) -> list[tuple[Device, Any]]:
         """Those of its OrtEpDevices that we offer, each with its Device."""
-        return [
-            (self.describe(f".{index}" if len(found) > 1 else "", each), each)
-            for index, each in enumerate(found)
-        ]
+        return [(self.describe(f".{index}" if len(found) > 1 else "", each), each) for index, each in enumerate(found)]
 
     def devices(self) -> list[Device]:
         devices = []

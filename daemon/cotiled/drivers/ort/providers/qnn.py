@@ -77,9 +77,7 @@ class Qnn(Plugin):
             implied[_PRECISIONS[options.precision]] = "1"
         for key, value in implied.items():
             if chosen.setdefault(key, value) != value:
-                raise InvalidArgument(
-                    f"the option {key} contradicts the target or the precision; leave it out"
-                )
+                raise InvalidArgument(f"the option {key} contradicts the target or the precision; leave it out")
         if source is not None:
             _aim(chosen)
         chosen.pop("backend_type", None)
@@ -88,9 +86,7 @@ class Qnn(Plugin):
 
     def advice(self, message: str) -> str:
         if "Failed to finalize QNN graph" in message:
-            return (
-                "the default HTP lacks some operators: name a chip, such as ort:qnn,htp_arch=73,soc_model=43"
-            )
+            return "the default HTP lacks some operators: name a chip, such as ort:qnn,htp_arch=73,soc_model=43"
         if "contextCreateFromBinary" in message and "NOT_SUPPORTED" in message:
             return "the emulator cannot load a context that several models share: compile this one alone"
         return ""

@@ -1,0 +1,71 @@
+"""A compile process. It serves one user's jobs, one after another, until one fails or it is idle."""
+
+import os
+import socket
+from pathlib import Path
+
+from cotile_proto import packets
+from cotile_proto.errors import CompileError, Error, LimitExceeded, StorageError, to_failure
+from cotile_proto.v1.internal_pb2 import Order, Report
+from cotiled import child, drivers
+from cotiled.logs import log
+from cotiled.settings import Settings
+
+#: Enough to yield to inference, and not so much that a busy tile starves a compile.
+_NICENESS = 10
+
+
+def _carry_out(order: Order, settings: Settings, front: socket.socket) -> Report:
+    """Each kind of job imports its own libraries, which are slow to load."""
+
+    def progress(stage: str) -> None:
+        packets.send(front, Report(id=order.id, progress=stage).SerializeToString())
+
+    match order.WhichOneof("kind"):
+        case "discover":
+            return Report(devices=drivers.discover(order.discover, settings))
+        case "inspect":
+            from cotiled.compile.inspection import inspect
+
+            return Report(inspection=inspect(order.inspect))
+        case "compile":
+            from cotiled.compile.models import compile_model
+
+            return Report(record=compile_model(order.compile, settings, progress))
+        case _:
+            from cotiled.compile.kernels import build_program
+
+            return Report(record=build_program(order.build, settings, progress))
+
+
+def _explained(error: Exception) -> Error:
+    if isinstance(error, Error):
+        return error
+    if isinstance(error, MemoryError):
+        return LimitExceeded("the compile ran out of memory")
+    if isinstance(error, OSError):
+        return StorageError(f"the compile cannot write to the cache: {error.strerror or error}")
+    log.error("a job met an internal error", exc_info=error)
+    return CompileError(f"the compile failed: {type(error).__name__}: {error}")
+
+
+def main() -> None:
+    front, order, settings = child.start("job")
+    os.nice(_NICENESS)
+    Path("/proc/self/oom_score_adj").write_text("500")  # Rather this than a worker.
+    while True:
+        settings = Settings.from_json(order.settings)
+        try:
+            report = _carry_out(order, settings, front)
+        except Exception as error:
+            report = Report(failure=to_failure(_explained(error)))
+        report.id = order.id
+        packets.send(front, report.SerializeToString())
+        try:
+            order = Order.FromString(packets.receive(front)[0])
+        except EOFError:
+            os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

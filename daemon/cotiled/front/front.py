@@ -1,0 +1,55 @@
+"""The front's parts, put together."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cotile_proto.v1.status_pb2 import Policy
+from cotiled.front.builder import Builder
+from cotiled.front.catalog import Catalog
+from cotiled.front.clients import Clients
+from cotiled.front.copies import Copies
+from cotiled.front.holdings import Holdings
+from cotiled.front.jobs import Jobs
+from cotiled.front.names import Names
+from cotiled.front.sources import Sources
+from cotiled.front.tiles import Tiles
+from cotiled.settings import Settings
+from cotiled.store.cache import CompileCache
+from cotiled.store.models import ModelStore
+
+
+class Front:
+    def __init__(self, settings: Settings) -> None:
+        #: Replaced whole by a reload or a change of policy.
+        self.settings = settings
+        self.started = time.monotonic()
+        self.stopping = asyncio.Event()
+        #: Operations under way, which a stop lets finish.
+        self.in_flight = 0
+
+        def current() -> Settings:
+            return self.settings
+
+        self.jobs = Jobs(current)
+        self.clients = Clients(current)
+        self.catalog = Catalog(settings, self.jobs)
+        self.sources = Sources(ModelStore(Path(settings.state_dir)), self.jobs)
+        self.builder = Builder(current, CompileCache(Path(settings.cache_dir)), self.sources, self.jobs)
+        self.copies = Copies(current, self.builder, self.sources)
+        self.tiles = Tiles(current, self.catalog, self.clients, self.copies)
+        self.holdings = Holdings(current, self.clients, self.copies)
+        self.names = Names(current, self.sources, self.copies, self.tiles, self.clients, self.holdings)
+
+    def policy(self) -> Policy:
+        return Policy(lts=self.settings.lts, sync_each_submission=self.settings.sync_each_submission)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        self.in_flight += 1
+        try:
+            yield
+        finally:
+            self.in_flight -= 1

@@ -1,0 +1,77 @@
+"""The gRPC server: its services, and where it listens."""
+
+from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from cotile_proto.errors import InvalidArgument
+from cotiled.front.callers import Callers
+from cotiled.front.front import Front
+from cotiled.front.rpc import SERVICE, CotileService
+from cotiled.logs import log
+from cotiled.settings import Settings
+
+
+class GrpcServer:
+    def __init__(self, front: Front) -> None:
+        self._settings = settings = front.settings
+        self.callers = Callers(front)
+        self.cotile = CotileService(front, self.callers)
+        self.health = health.aio.HealthServicer()
+        self.server = grpc.aio.server(
+            handlers=[self.cotile.handler()],
+            options=[
+                ("grpc.max_receive_message_length", settings.max_message),
+                ("grpc.max_send_message_length", -1),
+                ("grpc.so_reuseport", 0),  # Or a second daemon would silently share the port.
+                # A host that vanished gives no end-of-file, and its clients would hold their memory for ever.
+                ("grpc.keepalive_time_ms", 120_000),
+                ("grpc.keepalive_timeout_ms", 600_000),
+                ("grpc.http2.ping_timeout_ms", 600_000),
+                ("grpc.http2.max_pings_without_data", 0),
+                ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+            ],
+        )
+        self._services = [SERVICE.full_name]
+        health_pb2_grpc.add_HealthServicer_to_server(self.health, self.server)
+        reflection.enable_server_reflection(
+            [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server
+        )
+
+    async def start(self) -> None:
+        settings = self._settings
+        self.server.add_insecure_port(f"unix:{settings.socket}")
+        if settings.listen:
+            try:
+                if settings.tls_cert:
+                    port = self.server.add_secure_port(settings.listen, _credentials(settings))
+                else:
+                    port = self.server.add_insecure_port(settings.listen)
+            except RuntimeError:
+                reasons = (
+                    "the port is taken, the address is not this host's"
+                    + ", or the certificate or key is bad" * bool(settings.tls_cert)
+                )
+                raise InvalidArgument(f"listen: cannot listen on {settings.listen}: {reasons}") from None
+            log.info(
+                "listening on TCP",
+                host=settings.listen.rpartition(":")[0],
+                port=port,
+                tls=bool(settings.tls_cert),
+            )
+        for service in ("", *self._services):
+            await self.health.set(service, health_pb2.HealthCheckResponse.SERVING)
+        await self.server.start()
+
+
+def _credentials(settings: Settings) -> grpc.ServerCredentials:
+    def read(name: str) -> bytes:
+        try:
+            return Path(getattr(settings, name)).read_bytes().removeprefix(b"\xef\xbb\xbf")
+        except OSError as error:
+            raise InvalidArgument(f"{name}: {error.filename}: {error.strerror}") from None
+
+    authority = read("tls_client_ca") if settings.tls_client_ca else None
+    return grpc.ssl_server_credentials([(read("tls_key"), read("tls_cert"))], authority, bool(authority))

@@ -1,0 +1,78 @@
+"""The asyncio habits that the front needs everywhere."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Hashable
+from typing import Any, Generic, TypeVar
+
+from cotiled.logs import log
+
+T = TypeVar("T")
+Progress = Callable[[str], object]
+
+_running: set[asyncio.Task[Any]] = set()
+
+
+def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Starts work that nobody awaits. It is kept alive, and a failure is logged."""
+
+    def ended(task: asyncio.Task[T]) -> None:
+        _running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a task failed", exc_info=error)
+
+    task = asyncio.create_task(work)
+    _running.add(task)
+    task.add_done_callback(ended)
+    return task
+
+
+class Once(Generic[T]):
+    """Callers who want the same thing at once wait for the same work. It is cancelled when the last leaves."""
+
+    def __init__(self, release: Callable[[T], object] = lambda _: None) -> None:
+        """`release` gets each result when every caller has had it."""
+        self._release = release
+        self._flights: dict[Hashable, tuple[asyncio.Task[T], list[Progress]]] = {}
+
+    async def do(
+        self,
+        key: Hashable,
+        work: Callable[[Progress], Coroutine[Any, Any, T]],
+        progress: Progress = lambda _: None,
+    ) -> T:
+        if key not in self._flights or self._flights[key][0].done():
+            listeners: list[Progress] = []
+            self._flights[key] = (
+                asyncio.create_task(work(lambda stage: [tell(stage) for tell in listeners])),
+                listeners,
+            )
+        flight = task, callers = self._flights[key]
+        callers.append(progress)
+        try:
+            return await asyncio.shield(task)
+        finally:
+            callers.remove(progress)
+            if not callers:
+                if self._flights.get(key) is flight:
+                    del self._flights[key]
+                task.cancel()
+                task.add_done_callback(self._finished)
+
+    def _finished(self, task: asyncio.Task[T]) -> None:
+        if not task.cancelled() and not task.exception():
+            self._release(task.result())
+
+
+async def leased(make: Callable[..., T], *arguments: Any) -> T:
+    """Makes something with a `close` on a thread. If the caller is cancelled meanwhile, it is closed."""
+
+    def abandon(made: asyncio.Future[Any]) -> None:
+        if not made.exception() and made.result() is not None:
+            made.result().close()
+
+    making = asyncio.get_running_loop().run_in_executor(None, make, *arguments)
+    try:
+        return await asyncio.shield(making)
+    except asyncio.CancelledError:
+        making.add_done_callback(abandon)
+        raise

@@ -1,0 +1,122 @@
+"""The compile cache.
+
+    compiled-v1/KEY/files/...     what the job made
+    compiled-v1/KEY/record.json   a Record, with each file's checksum
+    compiled-v1/KEY/record.sum    the record's own checksum
+    compiled-v1/KEY/rebuilt       present if this entry replaced one that loaded and then threw
+
+Runtimes load damaged weights without a word, so every byte is checked each time an entry is opened.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from google.protobuf import json_format
+
+from cotile_proto import blobs
+from cotile_proto.v1.model_pb2 import Record
+from cotile_proto.v1.service_pb2 import CacheRequest
+from cotile_proto.v1.status_pb2 import CacheEntry, CacheReport
+from cotiled.logs import log
+from cotiled.store.shelf import Lease, Shelf, writing
+
+FORMAT = 1
+
+
+class Damaged(Exception):
+    pass
+
+
+class Entry(NamedTuple):
+    key: str
+    record: Record
+    lease: Lease
+
+    @property
+    def files(self) -> Path:
+        return self.lease.folder / "files"
+
+    @property
+    def rebuilt(self) -> bool:
+        return (self.lease.folder / "rebuilt").exists()
+
+    def close(self) -> None:
+        self.lease.close()
+
+
+def _read(folder: Path, *, verify: bool) -> Record:
+    try:
+        text = (folder / "record.json").read_bytes()
+        if blobs.of_bytes(text).digest.encode() != (folder / "record.sum").read_bytes():
+            raise Damaged("its record does not match its checksum")
+        record = json_format.Parse(text, Record(), ignore_unknown_fields=True)
+        if record.format != FORMAT:
+            raise Damaged(f"its format is {record.format}, not {FORMAT}")
+        for name, blob in record.files.items() if verify else ():
+            if blobs.of_file(folder / "files" / name) != blob:
+                raise Damaged(f"{name} does not match its checksum")
+    except OSError as error:
+        raise Damaged(f"a file cannot be read: {error.strerror}") from None
+    except (ValueError, json_format.ParseError):
+        raise Damaged("its record cannot be parsed") from None
+    return record
+
+
+class CompileCache:
+    """Its methods read and write whole entries, so the front calls them on a thread."""
+
+    def __init__(self, cache_dir: Path) -> None:
+        self.shelf = Shelf(cache_dir / "compiled-v1", "compile cache")
+
+    def open(self, key: str, verify: bool = True) -> Entry | None:
+        """A damaged entry is dropped."""
+        if not (lease := self.shelf.open(key)):
+            return None
+        try:
+            return Entry(key, _read(lease.folder, verify=verify), lease)
+        except Damaged as damage:
+            log.warning("a damaged cache entry is dropped", key=key, damage=str(damage))
+            lease.close()
+            self.shelf.discard(key)
+            return None
+
+    def begin(self) -> Lease:
+        lease = self.shelf.scratch()
+        with writing(self.shelf.what):
+            (lease.folder / "files").mkdir()
+        return lease
+
+    def publish(self, lease: Lease, key: str, record: Record, limit: int, *, rebuilt: bool) -> None:
+        """If another daemon was first, its entry stays."""
+        files = lease.folder / "files"
+        record.format = FORMAT
+        with writing(self.shelf.what):
+            for path in files.rglob("*"):
+                if path.is_file():
+                    record.files[path.relative_to(files).as_posix()].CopyFrom(blobs.of_file(path))
+            text = json_format.MessageToJson(record, preserving_proto_field_name=True).encode()
+            (lease.folder / "record.json").write_bytes(text)
+            (lease.folder / "record.sum").write_text(blobs.of_bytes(text).digest)
+            if rebuilt:
+                (lease.folder / "rebuilt").touch()
+        self.shelf.publish(lease, key)
+        self.shelf.shrink(limit)
+
+    def manage(self, request: CacheRequest) -> CacheReport:
+        report, listing = CacheReport(), self.shelf.listing()
+        total = sum(listed.size for listed in listing)
+        for last_used, key, size in listing:
+            entry = CacheEntry(key=key, size=size, last_used=last_used, in_use=self.shelf.in_use(key))
+            try:
+                record = _read(self.shelf.root / key, verify=request.action == CacheRequest.VERIFY)
+                entry.label, entry.kind = record.label, record.kind
+                entry.targets.extend(record.targets)
+            except Damaged as damage:
+                entry.damage = str(damage)
+                entry.removed = request.action == CacheRequest.VERIFY and self.shelf.discard(key)
+            if request.action == CacheRequest.PRUNE and total > request.keep_bytes and self.shelf.remove(key):
+                entry.removed, total = True, total - size
+            report.entries.append(entry)
+        if request.action == CacheRequest.PRUNE:
+            self.shelf.sweep()
+        return report

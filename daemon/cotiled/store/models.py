@@ -1,0 +1,147 @@
+"""The model store: uploaded files by their content, and who has shown that they have each.
+
+models-v1/DIGEST/data
+models-v1/DIGEST/owners/USER     an empty file for each user who uploaded it
+models-v1/DIGEST/inspected/KEY   what a job found the file to refer to
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from blake3 import blake3
+from google.protobuf import json_format
+
+from cotile_proto import blobs
+from cotile_proto.errors import InvalidArgument, InvalidModel, LimitExceeded, StorageError
+from cotile_proto.text import format_size
+from cotile_proto.v1.internal_pb2 import Inspection
+from cotile_proto.v1.model_pb2 import Blob
+from cotiled.settings import Settings
+from cotiled.store.shelf import Lease, Shelf, writing
+
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+class DamagedSource(StorageError):
+    """A stored file no longer matched its digest, and was dropped. Uploading it again mends that."""
+
+
+def checked(blob: Blob) -> Blob:
+    if not _DIGEST.fullmatch(blob.digest):
+        raise InvalidArgument("a digest is the file's BLAKE3, as 64 lower-case hexadecimal digits")
+    return blob
+
+
+class ModelStore:
+    def __init__(self, state_dir: Path) -> None:
+        self.shelf = Shelf(state_dir / "models-v1", "model store")
+        #: Promised to the uploads that are under way.
+        self.reserved = 0
+
+    def open(self, blob: Blob, user: str | None) -> Lease | None:
+        """A file that `user` has uploaded, or for None any. Whether others have it is not given away."""
+        if user is not None and not os.path.exists(self.shelf.root / checked(blob).digest / "owners" / user):
+            return None
+        return self.shelf.open(blob.digest)
+
+    def stage(self, files: Mapping[str, Blob]) -> Lease:
+        """Lays files out under their names, in the folder "source" of a scratch lease."""
+        lease = self.shelf.scratch()
+        try:
+            for name, blob in files.items():
+                self._link(blob, lease.folder / "source" / name, name)
+        except BaseException:
+            lease.close()
+            raise
+        return lease
+
+    def _link(self, blob: Blob, path: Path, name: str) -> None:
+        data = self.shelf.root / blob.digest / "data"
+        if not data.is_file() or blobs.of_file(data).digest != blob.digest:
+            self.shelf.discard(blob.digest)
+            raise DamagedSource("the daemon's copy of the model was damaged, and has been dropped; load it again")
+        with writing(self.shelf.what):
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                if path.exists():
+                    raise FileExistsError
+            except (FileExistsError, NotADirectoryError):
+                raise InvalidModel(f"the model's file {name!r} collides with another of its files") from None
+            try:
+                os.link(data, path)
+            except OSError:
+                shutil.copyfile(data, path)
+
+    def inspection(self, main: Blob, key: str) -> Inspection | None:
+        try:
+            return json_format.Parse((self.shelf.root / main.digest / "inspected" / key).read_bytes(), Inspection())
+        except (OSError, ValueError, json_format.ParseError):
+            return None
+
+    def note_inspection(self, main: Blob, key: str, inspection: Inspection) -> None:
+        with suppress(OSError):  # A torn file does not parse, and is made again.
+            folder = self.shelf.root / main.digest / "inspected"
+            folder.mkdir(exist_ok=True)
+            (folder / key).write_text(json_format.MessageToJson(inspection))
+
+    def make_durable(self, blob: Blob) -> None:
+        with writing(self.shelf.what), open(self.shelf.root / blob.digest / "data", "rb") as file:
+            os.fsync(file.fileno())
+
+
+class Upload:
+    """One file on its way in. It is nobody's until all of it has come and matches its digest."""
+
+    def __init__(self, store: ModelStore, blob: Blob, user: str, settings: Settings) -> None:
+        self._store, self.blob, self._user = store, checked(blob), user
+        if blob.size > settings.max_upload:
+            raise LimitExceeded(
+                f"a file of {format_size(blob.size)} exceeds max_upload ({format_size(settings.max_upload)})"
+            )
+        known = (store.shelf.root / blob.digest).exists()
+        if not (known or store.shelf.shrink(settings.max_store - blob.size - store.reserved)):
+            raise LimitExceeded(
+                f"there is no room for {format_size(blob.size)} within max_store ({format_size(settings.max_store)}) "
+                "beside the models in use; unload some, or raise the limit"
+            )
+        # If the file is here already, its bytes are only hashed, as the proof that this user has them too.
+        self._present = store.shelf.open(blob.digest) if known else None
+        self._lease = self._present or store.shelf.scratch()
+        self._hasher, self.received, self._reserved = blake3(), 0, 0
+
+    def write(self, offset: int, data: bytes) -> Lease | None:
+        """Returns a lease on the file once it is whole."""
+        if offset != self.received or offset + len(data) > self.blob.size:
+            raise InvalidArgument(f"an upload's next piece must begin at {self.received}, and end within its size")
+        self._hasher.update(data)
+        self.received += len(data)
+        with writing(self._store.shelf.what):
+            if not self._present:
+                with open(self._lease.folder / "data", "ab") as file:
+                    file.write(data)
+                self._reserved += len(data)
+                self._store.reserved += len(data)
+            return self._finish() if self.received == self.blob.size else None
+
+    def _finish(self) -> Lease | None:
+        if self._hasher.hexdigest() != self.blob.digest:
+            raise InvalidModel(
+                "the file has changed since it was first read, and the daemon has no copy; load it again"
+            )
+        shelf = self._store.shelf
+        if not self._present:
+            (self._lease.folder / "data").chmod(0o400)
+            shelf.publish(self._lease, self.blob.digest)
+        owners = shelf.root / self.blob.digest / "owners"
+        owners.mkdir(exist_ok=True)
+        (owners / self._user).touch()
+        return shelf.open(self.blob.digest)
+
+    def close(self) -> None:
+        self._store.reserved -= self._reserved
+        self._reserved = 0
+        self._lease.close()
