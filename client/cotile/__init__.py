@@ -1,1 +1,69 @@
-"""cotile."""
+"""cotile: many processes, one accelerator tile.
+
+session = cotile.InferenceSession("model.onnx")    # in place of onnxruntime's
+
+with cotile.connect() as client:
+    outputs = client.load("model.onnx").run({"x": x})
+"""
+
+from cotile._buffer import Buffer
+from cotile._client import Client, connect
+from cotile._compile import CompileResult
+from cotile._event import Event
+from cotile._metadata import ModelMetadata, NodeArg
+from cotile._model import Model
+from cotile._program import Kernel, LocalMemory, Program
+from cotile._queue import Queue
+from cotile._session import InferenceSession
+from cotile_proto import __version__
+from cotile_proto.errors import (
+    Cancelled,
+    CompileError,
+    DependencyFailed,
+    DeviceLost,
+    Error,
+    InvalidArgument,
+    InvalidModel,
+    LimitExceeded,
+    NotFound,
+    PermissionDenied,
+    PolicyError,
+    RunFailed,
+    StorageError,
+    Timeout,
+    Unavailable,
+    Unsupported,
+)
+
+__all__ = [
+    "Buffer",
+    "Cancelled",
+    "Client",
+    "CompileError",
+    "CompileResult",
+    "DependencyFailed",
+    "DeviceLost",
+    "Error",
+    "Event",
+    "InferenceSession",
+    "InvalidArgument",
+    "InvalidModel",
+    "Kernel",
+    "LimitExceeded",
+    "LocalMemory",
+    "Model",
+    "ModelMetadata",
+    "NodeArg",
+    "NotFound",
+    "PermissionDenied",
+    "PolicyError",
+    "Program",
+    "Queue",
+    "RunFailed",
+    "StorageError",
+    "Timeout",
+    "Unavailable",
+    "Unsupported",
+    "__version__",
+    "connect",
+]

@@ -1,0 +1,47 @@
+"""The `cotile` command."""
+
+import sys
+import warnings
+
+import typer
+
+from cotile._cli import admin, compiling, models, reports
+from cotile._cli.common import complain
+from cotile_proto import __version__
+from cotile_proto.errors import Error
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _command in (
+    reports.status,
+    reports.devices,
+    models.run,
+    models.load,
+    models.unload,
+    compiling.compile,
+    admin.policy,
+    admin.stop,
+):
+    app.command()(_command)
+app.add_typer(admin.cache, name="cache")
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"cotile {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _cotile(
+    version: bool = typer.Option(False, "--version", callback=_version, is_eager=True, help="Show the version."),
+) -> None:
+    """Share an accelerator tile among many processes, through the cotile daemon."""
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: complain(f"warning: {str(message).removeprefix('cotile: ')}")
+    try:
+        app(prog_name="cotile")
+    except Error as error:
+        complain(str(error))
+        sys.exit(1)

@@ -1,0 +1,53 @@
+"""`cotile compile`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import cotile
+from cotile._cli.common import Address, Bounds, Device, Dims, Options, compile_options, complain, pairs, show, table
+from cotile_proto.errors import InvalidArgument
+from cotile_proto.text import format_size
+
+
+def _dimension_sets(dims: dict[str, str]) -> list[dict[str, str]]:
+    """{"n": "1,8", "m": "4"} is two shapes: n=1 with m=4, and n=8 with m=4."""
+    sizes = {name: text.split(",") for name, text in dims.items()}
+    count = max(map(len, sizes.values()), default=1)
+    if any(len(several) not in (1, count) for several in sizes.values()):
+        raise InvalidArgument("--dim: every dimension with several sizes must have the same number of them")
+    return [{name: several[index % len(several)] for name, several in sizes.items()} for index in range(count)]
+
+
+def compile(
+    models: Annotated[list[Path], typer.Argument(metavar="MODEL", help="Several share their weights.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the result.")],
+    device: Device = None,
+    target: Annotated[list[str] | None, typer.Option(metavar="SPEC", help="Several make a package.")] = None,
+    mode: Annotated[str | None, typer.Option(metavar="aot|jit", help="How the context is made.")] = None,
+    embed: Annotated[bool, typer.Option("--embed", help="Keep the context inside the ONNX file.")] = False,
+    dim: Dims = None,
+    bound: Bounds = None,
+    option: Options = None,
+    address: Address = None,
+) -> None:
+    """Compile a model for shipping, to DIR/model.onnx and its side files, or to a package."""
+    options = compile_options(option, bound)
+    options |= {name: value for name, value in (("mode", mode), ("embed", embed)) if value}
+    sizes = _dimension_sets(pairs("--dim", dim))
+    # On a terminal the SDK shows a progress bar.
+    progress = None if sys.stderr.isatty() else lambda stage: complain(f"{stage}...")
+    with cotile.connect(address, "", lts=False, tile=0) as client:
+        default = device or cotile._target.resolve({"tile": 0}).device
+        # With --device, a target may be only its keys: --device ort:qnn --target htp_arch=73.
+        targets = [f"{default},{spec}" if "=" in spec.partition(",")[0] else spec for spec in target or [default]]
+        result = client.compile(models, output, targets, dims=sizes, progress=progress, **options)  # type: ignore[arg-type]
+    show(f"{result.kind.replace('_', ' ')} for {'; '.join(result.targets)}" + " (from the cache)" * result.cached)
+    show("", table(("FILE", "SIZE>"), [(path, format_size(path.stat().st_size)) for path in result.files]))
+    if result.placement:
+        rows = [(provider, len(nodes), ", ".join(nodes)[:100]) for provider, nodes in result.placement.items()]
+        show("", table(("PROVIDER", "NODES>", "WHICH"), rows))
+    for warning in result.warnings:
+        complain(f"warning: {warning}")

@@ -1,0 +1,110 @@
+"""A plain run laid out in an arena. Repeating its shapes costs a copy in, a send, a compare and a copy out."""
+
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from cotile import _values
+from cotile._arenas import Shared, mapping_of
+from cotile._link import Terms, Tile
+from cotile_proto import codec, dtypes
+from cotile_proto.v1.service_pb2 import Reply
+
+#: From this size, looking whether an input lies in shared memory already costs less than copying it.
+_WORTH_LOOKING = 16 << 10
+_ROUTES_KEPT = 64
+
+
+def is_plain(value: object) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind not in "OUST"
+
+
+def signature(terms: Terms, inputs: Mapping[str, Any]) -> Hashable:
+    """Equal for two runs that can take the same route. Raises AttributeError for what is no array."""
+    key: list[Any] = [terms]
+    for name, array in inputs.items():
+        key += (name, array.shape, array.dtype, type(array))
+        if array.nbytes >= _WORTH_LOOKING and (shared := mapping_of(array)):
+            key += (shared.number, id(shared.calls), array.ctypes.data)
+    return tuple(key)
+
+
+class Arena:
+    def __init__(self, mapping: Shared) -> None:
+        self.mapping, self.bytes = mapping, mapping.array()
+        self.routes: dict[Hashable, Route] = {}
+
+    def remember(self, key: Hashable, route: "Route") -> None:
+        if len(self.routes) >= _ROUTES_KEPT:
+            del self.routes[next(iter(self.routes))]
+        self.routes[key] = route
+
+
+class Sketch:
+    """A checked run whose tensors have places, counted from the start of an arena yet to be chosen."""
+
+    def __init__(self, tile: Tile, terms: Terms, inputs: Mapping[str, Any]) -> None:
+        contract = terms.form.contract
+        self.values, shapes = _values.plain_inputs(terms, inputs, tile)
+        self.request, self.packer = _values.plain_request(terms), tile.packer()
+        self.repeatable = not terms.keep and all(map(is_plain, self.values.values()))
+        #: The inputs to be copied to the arena, and where.
+        self.offsets: dict[str, int] = {}
+        self.used = 0
+        for name, value in self.values.items():
+            message = self.request.run.inputs.add(name=name)
+            if not is_plain(value):
+                _values.write(message, value, self.packer)
+                continue
+            tensor = message.tensor
+            tensor.dtype, tensor.region.size = dtypes.from_numpy(value.dtype).number, value.nbytes
+            tensor.shape.extend(value.shape)
+            shared = mapping_of(value) if value.nbytes >= _WORTH_LOOKING else None
+            if shared and shared.calls is tile.calls and value.flags.aligned:
+                tensor.region.arena, tensor.region.offset = shared.number, value.ctypes.data - shared.address
+            else:
+                tensor.region.offset = self.offsets[name] = self.used
+                self.used = codec.aligned(self.used + value.nbytes)
+        codec.check_size("the inputs take", self.used, tile.max_request)
+        room = 0
+        for name in terms.outputs or contract.outputs:
+            kind, shape = dtypes.of_tensor_type(contract.outputs[name].type), contract.exact(name, shapes)
+            if kind and shape is not None and name not in terms.keep:
+                room += codec.aligned(math.prod(shape) * kind.itemsize)
+        codec.check_size("the outputs would take", room, tile.max_request)
+        self.size = self.used + room
+
+
+class Route:
+    def __init__(self, sketch: Sketch, arena: Arena) -> None:
+        run, number = sketch.request.run, arena.mapping.number
+        #: For each input, in order: its place in the arena, or None if it is not to be copied there.
+        self.places: list[codec.Array | None] = []
+        for message, (name, value) in zip(run.inputs, sketch.values.items(), strict=True):
+            place = None
+            if (start := sketch.offsets.get(name)) is not None:
+                message.tensor.region.arena = number
+                place = arena.bytes[start : start + value.nbytes].view(value.dtype).reshape(value.shape)
+            self.places.append(place)
+        run.room.arena, run.room.offset, run.room.size = number, sketch.used, arena.bytes.size - sketch.used
+        self.message = sketch.request.SerializeToString()
+        #: The last reply, if all its outputs lay in the arena, with their names, views and offsets.
+        self.reply = b""
+        self.outputs: list[tuple[str, codec.Array, int]] = []
+        self.output_bytes = 0
+        #: Whether the last answer came sooner than a sleep and a wake-up take.
+        self.quick = False
+
+    def learn(self, message: bytes, reply: Reply, arena: Arena) -> bool:
+        """Remembers a reply whose outputs all lie in the arena."""
+        values = reply.outputs.values
+        if not all(value.tensor.region.arena for value in values):
+            return False
+        self.outputs = [
+            (value.name, codec.read_tensor(value.tensor, lambda _: arena.bytes), value.tensor.region.offset)
+            for value in values
+        ]
+        self.reply, self.output_bytes = message, sum(view.nbytes for _, view, _ in self.outputs)
+        return True
