@@ -16,9 +16,7 @@ def resnet18(folder: Path) -> Path:
 
     def convolve(x: str, layer: str, norm: str, stride: int) -> str:
         kernel = graph.weights[f"{layer}.weight"]
-        x = graph.node(
-            "Conv", x, graph.constant(kernel), strides=[stride] * 2, pads=[kernel.shape[2] // 2] * 4
-        )
+        x = graph.node("Conv", x, graph.constant(kernel), strides=[stride] * 2, pads=[kernel.shape[2] // 2] * 4)
         statistics = graph.parameters(norm, "weight", "bias", "running_mean", "running_var")
         return graph.node("BatchNormalization", x, *statistics)
 

@@ -34,9 +34,7 @@ def parse(inputs: str, body: str, outputs: str = "float[] y", constants: str = "
 
 
 def ints(**values: list[int]) -> str:
-    return (
-        " ".join(f"{name} = Constant<value_ints: ints = {value}>()" for name, value in values.items()) + " "
-    )
+    return " ".join(f"{name} = Constant<value_ints: ints = {value}>()" for name, value in values.items()) + " "
 
 
 def port(value: onnx.ValueInfoProto) -> Port:
@@ -133,9 +131,7 @@ LOOP = (
     "y = Loop<body = b (int64 i, bool c, float[n, 4] v) => (bool d, float[?, 4] w)"
     " { d = Identity(c) w = Concat<axis = 0>(v, v) }>(count, , x)"
 )
-BRANCH = (
-    "y = If<then_branch = t () => (float[] p) { p = Relu(x) }, else_branch = e () => (float[] q) { %s }>(c)"
-)
+BRANCH = "y = If<then_branch = t () => (float[] p) { p = Relu(x) }, else_branch = e () => (float[] q) { %s }>(c)"
 
 
 @pytest.mark.parametrize(
@@ -278,8 +274,7 @@ STEPS = [
     "@a = Constant<value_ints = [-1, 1, {small}]>() @ = Reshape($, @a)",
     "@a = Shape(~) @ = Reshape($, @a)",
     "@a = Shape(~) @ = Expand($, @a)",
-    "@a = Constant<value_ints = [{flag}, {small}]>() @b = Constant<value_ints = [{axis}]>()"
-    " @ = Pad($, @a, , @b)",
+    "@a = Constant<value_ints = [{flag}, {small}]>() @b = Constant<value_ints = [{axis}]>() @ = Pad($, @a, , @b)",
     "@a = Constant<value_ints = [{start}]>() @b = Constant<value_ints = [{end}]>()"
     " @c = Constant<value_ints = [{axis}]>() @d = Constant<value_ints = [{step}]>()"
     " @ = Slice($, @a, @b, @c, @d)",

@@ -42,9 +42,7 @@ def test_errors_and_warnings_come_with_their_lines(tmp_path):
 
 
 def test_definitions_reach_the_compiler_whole(tmp_path):
-    record = build(
-        tmp_path, kernels.MATMUL, "-D 'TILE=(F(1) + 2)' '-DF(x)=2 * x' -cl-std=CL3.0 -cl-mad-enable"
-    )
+    record = build(tmp_path, kernels.MATMUL, "-D 'TILE=(F(1) + 2)' '-DF(x)=2 * x' -cl-std=CL3.0 -cl-mad-enable")
     assert record.kernels[0].required_local == [4, 4, 1]
 
 

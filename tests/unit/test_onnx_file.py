@@ -27,9 +27,7 @@ def context(**attributes):
 @pytest.fixture
 def read(tmp_path):
     def read(content, *, complete=False, **more):
-        data = (
-            content if isinstance(content, bytes) else helper.make_model(content, **more).SerializeToString()
-        )
+        data = content if isinstance(content, bytes) else helper.make_model(content, **more).SerializeToString()
         (tmp_path / "main").write_bytes(data)
         return ModelFile.read(tmp_path / "main", complete=complete)
 

@@ -41,9 +41,7 @@ class Bench:
         return compile_blob(self.folder / "source", self.device, CompileOptions(**options), self.folder, ship)
 
     def load(self, graph: str, **options: Any) -> Engine:
-        engine = drivers.open_driver(self.device, Settings()).load(
-            self.folder, self.compile(graph, **options)
-        )
+        engine = drivers.open_driver(self.device, Settings()).load(self.folder, self.compile(graph, **options))
         assert isinstance(engine, Engine)
         return engine
 

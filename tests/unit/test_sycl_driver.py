@@ -18,9 +18,7 @@ from tests.sycl.bare import download, upload
 
 pytestmark = pytest.mark.skipif(not find_spec("dpctl"), reason="needs cotile[sycl]")
 
-SOURCE = "".join(
-    getattr(kernels, name) for name in ("SAXPY", "REDUCE", "ATOMIC_ADD", "EXP", "MATMUL", "IDS", "SPIN")
-)
+SOURCE = "".join(getattr(kernels, name) for name in ("SAXPY", "REDUCE", "ATOMIC_ADD", "EXP", "MATMUL", "IDS", "SPIN"))
 X = np.random.default_rng(0).random(1024, np.float32)
 
 
@@ -57,9 +55,7 @@ def test_kernels_agree_with_numpy(driver, program):
 @pytest.mark.parametrize("in_order", [True, False])
 def test_one_launch_may_be_submitted_many_times(driver, program, in_order):
     total, stream = upload(driver, np.zeros(1, np.int32)), driver.stream(in_order)
-    launch = program.prepare(
-        "atomic_add_all", [100], [], [upload(driver, np.arange(100, dtype=np.int32)), total]
-    )
+    launch = program.prepare("atomic_add_all", [100], [], [upload(driver, np.arange(100, dtype=np.int32)), total])
     stream.wait([stream.submit(launch) for _ in range(64)])
     assert download(total, np.int32) == 64 * 4950
 
@@ -90,9 +86,7 @@ def test_scalars_of_every_width_arrive(driver):
         ([1 << 16, 1 << 15], [], 4, "split the launch"),
     ],
 )
-def test_what_exceeds_the_device_is_refused_before_it_is_submitted(
-    driver, program, whole, group, local_bytes, reason
-):
+def test_what_exceeds_the_device_is_refused_before_it_is_submitted(driver, program, whole, group, local_bytes, reason):
     x = driver.allocate(4)
     with pytest.raises(InvalidArgument, match=reason):
         program.prepare("reduce", whole, group, [x, x, LocalMemory(local_bytes)])
@@ -129,9 +123,7 @@ def test_a_refusal_is_not_taken_for_a_lost_device(driver):
         driver.allocate(1 << 50)
     with pytest.raises(CompileError, match="declared but not defined"):
         bare.load(driver, "int f(void); kernel void k(global int *a) { a[0] = f(); }")
-    greedy = bare.load(
-        driver, "kernel void k(global int *a) { volatile local int b[1 << 22]; a[0] = b[a[0]]; }"
-    )
+    greedy = bare.load(driver, "kernel void k(global int *a) { volatile local int b[1 << 22]; a[0] = b[a[0]]; }")
     with pytest.raises(RunFailed, match="local memory"):
         run(driver, greedy, "k", [1], [], [driver.allocate(4)])
 
@@ -145,8 +137,6 @@ def test_a_wait_that_leaves_its_work_incomplete_means_the_device_is_lost(driver,
 @pytest.mark.parametrize("mode", ["drain", "no-drain"])
 def test_a_free_under_running_work_is_harmful_unless_it_drains_first(mode):
     command = [sys.executable, "-m", "tests.sycl.bare_hazard", mode]
-    ended = subprocess.run(
-        command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False
-    )
+    ended = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
     harmed = ended.returncode < 0 or ended.stdout == "corrupted\n"
     assert (harmed, ended.returncode == 0) == (mode == "no-drain", mode == "drain"), ended.stderr
