@@ -38,7 +38,8 @@ class OrtEngine(Engine):
         self._narrow = None if widens else self._wide
         self._opening = threading.Lock()
         self.types = {port.name: dtypes.of_tensor_type(port.type) for port in self._wide.get_outputs()}
-        #: False once an output has come out in another shape than the one predicted.
+        self.on_host = self._wide.get_providers() == ["CPUExecutionProvider"]
+        #: False once an output has not been written where it was offered a place.
         self.predictable = True
 
     def session(self, wide: bool) -> Any:
@@ -72,27 +73,35 @@ class _OrtCall(Call):
         if not (self._in_place and self._engine.predictable):
             return self._run_unbound(wide)
         try:
-            session, binding = self._bindings.get(wide) or self._bind(wide)
-            session.run_with_iobinding(binding, self._options)
+            if bound := self._bindings.get(wide):
+                bound[0].run_with_iobinding(bound[1], self._options)
+                return self._results
+            if self._bind_and_run(wide):
+                return self._results
         except Exception:
-            # Either the request is bad, and fails again, or the prediction was.
-            results = self._run_unbound(wide)
-            self._engine.predictable = False
-            return results
-        return self._results
+            pass  # Either the request is bad, and fails again, or the prediction was.
+        results = self._run_unbound(wide)
+        self._engine.predictable = False
+        return results
 
-    def _bind(self, wide: bool) -> tuple[Any, Any]:
+    def _bind_and_run(self, wide: bool) -> bool:
+        """False if an output went elsewhere, as one does that is also an input or a constant."""
         session = self._engine.session(wide)
-        binding = core.SessionIOBinding(session)
+        binding, addresses = core.SessionIOBinding(session), []
         for bind, arrays in ((binding.bind_input, self._inputs), (binding.bind_output, self._outputs)):
             for name, array in arrays.items():
                 assert isinstance(array, np.ndarray)
-                bind(name, _HOST, dtypes.from_numpy(array.dtype).number, array.shape, array.ctypes.data)
+                addresses.append(array.ctypes.data)
+                bind(name, _HOST, dtypes.from_numpy(array.dtype).number, array.shape, addresses[-1])
+        session.run_with_iobinding(binding, self._options)
+        written = binding.get_outputs()
+        if [written[index].data_ptr() for index in range(len(written))] != addresses[len(self._inputs) :]:
+            return False
         # For an input that a device wants in its own memory, binding makes the copy: such a binding
         # would show the next run this run's input.
-        if session.get_providers() == ["CPUExecutionProvider"]:
+        if self._engine.on_host:
             self._bindings[wide] = session, binding
-        return session, binding
+        return True
 
     def _run_unbound(self, wide: bool) -> list[HostValue]:
         session, names = self._engine.session(wide), list(self._outputs)
