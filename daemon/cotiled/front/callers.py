@@ -2,11 +2,13 @@
 
 import hmac
 import os
-from typing import Any, NoReturn
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
 
 import grpc
+from google.protobuf.message import DecodeError, Message
 
-from cotile_proto.errors import PermissionDenied, to_failure
+from cotile_proto.errors import InvalidArgument, PermissionDenied, to_failure
 from cotile_proto.v1.values_pb2 import Failure
 from cotiled import configuration
 from cotiled.front.clients import Client
@@ -14,6 +16,7 @@ from cotiled.front.front import Front
 from cotiled.front.identity import Identity
 
 Context = grpc.aio.ServicerContext[Any, Any]
+M = TypeVar("M", bound=Message)
 
 _CODES = {
     Failure.INVALID_ARGUMENT: grpc.StatusCode.INVALID_ARGUMENT,
@@ -33,13 +36,25 @@ _CODES = {
 
 async def abort(context: Context, error: BaseException) -> NoReturn:
     failure = to_failure(error)
-    await context.abort(_CODES.get(failure.code, grpc.StatusCode.INTERNAL), failure.message[:2000])
+    # It travels percent-encoded in a header, and clients refuse headers of more than 8 KiB.
+    details = failure.message.encode()[:2000].decode(errors="ignore")
+    await context.abort(_CODES.get(failure.code, grpc.StatusCode.INTERNAL), details)
     raise AssertionError
+
+
+def parse(kind: type[M], message: bytes | None) -> M:
+    """Not left to gRPC, which would answer UNKNOWN and print a traceback."""
+    if message is not None:
+        with suppress(DecodeError):
+            return kind.FromString(message)
+    raise InvalidArgument(f"that was no {kind.__name__}")
 
 
 class Callers:
     def __init__(self, front: Front) -> None:
         self._front = front
+        private = not front.settings.socket_mode & 0o077
+        self._local, self._guest = Identity(os.geteuid() if private else None), Identity(None)
         self.read_token()
 
     def read_token(self) -> None:
@@ -60,5 +75,4 @@ class Callers:
             if not (client := self._front.clients.by_key.get(key)):
                 raise PermissionDenied("that key is no connected client's")
             return client.identity, client if "cotile-client" in metadata else None
-        private = local and not self._front.settings.socket_mode & 0o077
-        return Identity(os.geteuid() if private else None), None
+        return self._local if local else self._guest, None

@@ -8,15 +8,14 @@ from functools import partial
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from cotile_proto import packets
-from cotile_proto.errors import DeviceLost, Error, InvalidArgument, to_failure
+from cotile_proto.errors import DeviceLost, Error, to_failure
 from cotile_proto.v1 import service_pb2
 from cotile_proto.v1.service_pb2 import Progress, Reply, Request
 from cotile_proto.v1.values_pb2 import Empty
-from cotiled.front.callers import Callers, Context, abort
+from cotiled.front.callers import Callers, Context, abort, parse
 from cotiled.front.conversation import Conversation, carry_out
 from cotiled.front.front import Front
 from cotiled.front.relay import Payloads, Relay, send_in_chunks
@@ -57,10 +56,9 @@ class _Attached:
         conversation = Conversation(self._front, client, self._take_tile)
         try:
             async for message in messages:
-                await self._route(message, Request.FromString(message), conversation)
-        except (DecodeError, Error) as error:
-            refusal = error if isinstance(error, Error) else InvalidArgument("that was no Request")
-            await self._send(Reply(failure=to_failure(refusal)))
+                await self._route(message, parse(Request, message), conversation)
+        except Error as error:
+            await self._send(Reply(failure=to_failure(error)))
         finally:
             conversation.end()
             self._payloads.close()
@@ -103,10 +101,9 @@ class CotileService:
                     if method.server_streaming
                     else grpc.unary_unary_rpc_method_handler
                 )
-                serve = self._single(operations[method.input_type], method.server_streaming)
-                handlers[method.name] = kind(
-                    serve, GetMessageClass(method.input_type).FromString, lambda m: m.SerializeToString()
-                )
+                takes = GetMessageClass(method.input_type)
+                serve = self._single(operations[method.input_type], takes, method.server_streaming)
+                handlers[method.name] = kind(serve, None, lambda message: message.SerializeToString())
         return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
 
     async def _attach(self, messages: AsyncIterator[bytes], context: Context) -> None:
@@ -118,11 +115,11 @@ class CotileService:
             task.cancel()
             del self._streams[stream]
 
-    def _single(self, operation: str, streams: bool) -> Callable[[Any, Context], Awaitable[Any]]:
-        async def serve(message: Any, context: Context) -> Any:
+    def _single(self, operation: str, takes: Any, streams: bool) -> Callable[[bytes, Context], Awaitable[Any]]:
+        async def serve(message: bytes, context: Context) -> Any:
             try:
                 with self._front.working():
-                    reply = await self._carry_out(Request(**{operation: message}), context, streams)
+                    reply = await self._carry_out(Request(**{operation: parse(takes, message)}), context, streams)
             except Exception as error:
                 await abort(context, error)
             if streams:

@@ -1,5 +1,6 @@
 """The gRPC server: its services, and where it listens."""
 
+import asyncio
 from pathlib import Path
 
 import grpc
@@ -9,19 +10,22 @@ from grpc_reflection.v1alpha import reflection
 from cotile_proto.errors import InvalidArgument
 from cotiled.front.callers import Callers
 from cotiled.front.front import Front
+from cotiled.front.inference import service as inference
 from cotiled.front.rpc import SERVICE, CotileService
+from cotiled.front.tasks import spawn
 from cotiled.logs import log
 from cotiled.settings import Settings
 
 
 class GrpcServer:
     def __init__(self, front: Front) -> None:
-        self._settings = settings = front.settings
+        self._front, settings = front, front.settings
         self.callers = Callers(front)
         self.cotile = CotileService(front, self.callers)
+        self._inference = inference.InferenceService(front, self.callers)
         self.health = health.aio.HealthServicer()
         self.server = grpc.aio.server(
-            handlers=[self.cotile.handler()],
+            handlers=[self._inference.handler(), self.cotile.handler()],
             options=[
                 ("grpc.max_receive_message_length", settings.max_message),
                 ("grpc.max_send_message_length", -1),
@@ -34,14 +38,14 @@ class GrpcServer:
                 ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
             ],
         )
-        self._services = [SERVICE.full_name]
+        self._services = [SERVICE.full_name, inference.SERVICE.full_name]
         health_pb2_grpc.add_HealthServicer_to_server(self.health, self.server)
         reflection.enable_server_reflection(
             [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server
         )
 
     async def start(self) -> None:
-        settings = self._settings
+        settings = self._front.settings
         self.server.add_insecure_port(f"unix:{settings.socket}")
         if settings.listen:
             try:
@@ -61,9 +65,27 @@ class GrpcServer:
                 port=port,
                 tls=bool(settings.tls_cert),
             )
-        for service in ("", *self._services):
+        for service in ("", SERVICE.full_name):
             await self.health.set(service, health_pb2.HealthCheckResponse.SERVING)
+        await self.health.set(inference.SERVICE.full_name, health_pb2.HealthCheckResponse.NOT_SERVING)
         await self.server.start()
+        spawn(self._announce_models())
+
+    async def _announce_models(self) -> None:
+        """A balancer should send nothing here until the named models have come back."""
+        await asyncio.sleep(0)  # They begin to load as soon as `start` has returned.
+        while arriving := list(self._front.names.arriving.values()):
+            await asyncio.wait(arriving)
+        await self.health.set(inference.SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
+
+    async def give_notice(self) -> None:
+        """Reports NOT_SERVING, and serves inference on until the balancers have had stop_notice to see that."""
+        await self.health.enter_graceful_shutdown()
+        await asyncio.sleep(getattr(self._front.settings, "stop_notice", 0))
+        self._inference.close()
+
+    async def end_streams(self) -> None:
+        await self.cotile.end_streams()
 
 
 def _credentials(settings: Settings) -> grpc.ServerCredentials:
