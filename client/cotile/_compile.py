@@ -3,8 +3,9 @@
 import fcntl
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -98,10 +99,12 @@ def _check_room(output: Path, record: Record, origins: Sequence[Origin], keep_ex
         blocked = path.is_dir() or any(parent.is_file() for parent in path.parents)
         if blocked or (keep_existing and path.exists()):
             raise InvalidArgument(f"{str(path)!r} exists already, or a file stands in its way")
-    if record.kind != Record.PACKAGE and (output / layout.MANIFEST).exists():
-        raise InvalidArgument(
-            f"{str(output)!r} holds a {layout.MANIFEST}, which would hide this result; choose another folder"
-        )
+    manifest = output / layout.MANIFEST
+    if layout.read_manifest(manifest):
+        if record.kind != Record.PACKAGE:
+            raise InvalidArgument(f"{str(output)!r} holds a package, which would hide this result; use another folder")
+    elif record.kind == Record.PACKAGE and manifest.exists():
+        raise InvalidArgument(f"{str(manifest)!r} is no package's, and would be overwritten; use another folder")
 
 
 @contextmanager
@@ -146,7 +149,17 @@ def _fetch(link: Link, compiled: Compiled, name: str, folder: Path, deadline: De
 
 
 def _move(folder: Path, output: Path, record: Record) -> None:
-    """The main file goes last, so that it never names a file that is not there yet."""
-    for name in sorted(record.files, key=lambda name: name == record.main):
-        (output / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).replace(output / name)
+    """The old main file goes first and the new one last, so that neither ever names the other's files.
+
+    After a failure or a Ctrl-C, all is put back.
+    """
+    names = sorted(record.files, key=lambda name: name == record.main)
+    former = Path(tempfile.mkdtemp(dir=folder))
+    moves = [(output / name, former / str(index)) for index, name in enumerate(reversed(names))]
+    moves = [move for move in moves if os.path.lexists(move[0])] + [(folder / name, output / name) for name in names]
+    with ExitStack() as undo:
+        for source, destination in moves:
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            source.replace(destination)
+            undo.callback(destination.replace, source)
+        undo.pop_all()

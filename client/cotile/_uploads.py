@@ -1,5 +1,6 @@
 """Asks the daemon for something that needs a model, and supplies whatever of the model it lacks."""
 
+import queue
 import threading
 import weakref
 from collections import deque
@@ -28,7 +29,10 @@ def negotiate(
 ) -> Reply:
     """`request` makes the request from the origins' sources as they then stand."""
     for _ in range(_ROUNDS_FOR_EACH * len(origins) or 1):
-        reply = link.calls.start(request(), progress=progress or display.stage).result(deadline)
+        if progress:
+            reply = _followed(link, request(), deadline, progress)
+        else:
+            reply = link.calls.start(request(), progress=display.stage).result(deadline)
         if not reply.HasField("need"):
             return reply
         origin = origins[reply.need.source]
@@ -36,9 +40,33 @@ def negotiate(
             display.stage("reading")
             origin.add(list(reply.need.names))
         for digest in reply.need.digests:
-            with _turns.setdefault(link, threading.Lock()):
+            deadline.acquire(turn := _turns.setdefault(link, threading.Lock()))
+            try:
                 _upload(link, origin, digest, deadline, display)
+            finally:
+                turn.release()
     raise LimitExceeded("the daemon keeps dropping the model's files before it has them all; raise its max_store")
+
+
+def _followed(link: Link, request: Request, deadline: Deadline, progress: Callable[[str], object]) -> Reply:
+    """Calls `progress` on the caller's thread, where it may use the client, or raise and so cancel."""
+    stages: queue.Queue[str | None] = queue.Queue()
+    pending = link.calls.start(request, progress=stages.put)
+    try:
+        pending.when_done(lambda: stages.put(None))
+        while (stage := _next(stages, deadline)) is not None:
+            progress(stage)
+    except BaseException:
+        pending.abandon()
+        raise
+    return pending.outcome()
+
+
+def _next(stages: "queue.Queue[str | None]", deadline: Deadline) -> str | None:
+    try:
+        return stages.get(timeout=deadline.left())
+    except queue.Empty:
+        raise deadline.passed() from None
 
 
 def _upload(link: Link, origin: Origin, digest: str, deadline: Deadline, display: Display) -> None:

@@ -1,8 +1,24 @@
 """The names of the files in a compiled result."""
 
+import json
+from pathlib import Path
+from typing import Any
+
 #: What makes a folder a package, in onnxruntime's model-package format.
 MANIFEST = "manifest.json"
 #: The model of a result for one target.
 MODEL = "model.onnx"
-#: A folder stands for the first of these that it holds.
-FOLDER_MAINS = (MANIFEST, MODEL)
+_LARGEST_MANIFEST = 16 << 20
+
+
+def read_manifest(path: Path) -> dict[str, Any] | None:
+    """None if the file is not a package's manifest. Many other things have that name."""
+    try:
+        if not path.is_file() or path.stat().st_size > _LARGEST_MANIFEST:
+            return None
+        with path.open("rb") as file:
+            start = file.read(64)
+            manifest = json.loads(start + file.read()) if start.lstrip().startswith(b"{") else {}
+    except (OSError, ValueError, RecursionError):
+        return None
+    return manifest if "components" in manifest and "schema_version" in manifest else None

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from cotile_proto import blobs
 from cotile_proto.errors import InvalidArgument, InvalidModel, NotFound, PermissionDenied
-from cotile_proto.layout import FOLDER_MAINS
+from cotile_proto.layout import MANIFEST, MODEL, read_manifest
 from cotile_proto.v1.model_pb2 import Blob, Source
 
 PathOrBytes = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -34,6 +34,15 @@ def _describe(path: Path) -> Blob:
         return blobs.of_file(path)
 
 
+def _main_of(folder: Path) -> Path:
+    with _reading(folder):
+        if read_manifest(folder / MANIFEST):
+            return folder / MANIFEST
+        if (folder / MODEL).exists():
+            return folder / MODEL
+    raise NotFound(f"the folder {str(folder)!r} holds neither {MODEL} nor a package's sound {MANIFEST}")
+
+
 class Origin:
     """Its `source` pins the contents as they were first read. It can be pickled."""
 
@@ -46,10 +55,7 @@ class Origin:
             path = Path(os.fsdecode(given)).absolute()
             label = path.name.encode(errors="replace").decode()
             if path.is_dir():
-                main = next((path / name for name in FOLDER_MAINS if (path / name).exists()), None)
-                if main is None:
-                    raise NotFound(f"the folder {str(path)!r} holds no {' or '.join(FOLDER_MAINS)}")
-                path = main
+                path = _main_of(path)
             self._path = path
             source = Source(main=_describe(path), label=label)
         else:

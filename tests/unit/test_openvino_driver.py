@@ -35,10 +35,10 @@ class Bench:
     def __init__(self, device: Device, folder: Path) -> None:
         self.device, self.folder = device, folder
 
-    def compile(self, graph: str, ship: bool = False, **options: Any) -> Record:
+    def compile(self, graph: str, **options: Any) -> Record:
         model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> g {graph}')
         (self.folder / "source").write_bytes(model.SerializeToString())
-        return compile_blob(self.folder / "source", self.device, CompileOptions(**options), self.folder, ship)
+        return compile_blob(self.folder / "source", self.device, CompileOptions(**options), self.folder)
 
     def load(self, graph: str, **options: Any) -> Engine:
         engine = drivers.open_driver(self.device, Settings()).load(self.folder, self.compile(graph, **options))
@@ -180,7 +180,6 @@ def test_the_precision_is_the_models_own_unless_less_is_asked_for(bench: Bench) 
 @pytest.mark.parametrize(
     ("graph", "options", "error", "words"),
     [
-        (DOUBLE, {"ship": True}, Unsupported, "ort:qnn"),
         (DOUBLE, {"weightless": True}, Unsupported, "weightless"),
         (DOUBLE, {"host_compile": True}, Unsupported, "host_compile"),
         (DOUBLE, {"provider_options": {"CACHE_DIR": "x"}}, InvalidArgument, "CACHE_DIR"),

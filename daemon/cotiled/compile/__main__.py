@@ -1,7 +1,9 @@
 """A compile process. It serves one user's jobs, one after another, until one fails or it is idle."""
 
+import errno
 import os
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 from cotile_proto import packets
@@ -13,6 +15,8 @@ from cotiled.settings import Settings
 
 #: Enough to yield to inference, and not so much that a busy tile starves a compile.
 _NICENESS = 10
+#: A disk may refuse a write while it still shows a few free blocks.
+_FULL = 64 << 10
 
 
 def _carry_out(order: Order, settings: Settings, front: socket.socket) -> Report:
@@ -31,11 +35,21 @@ def _carry_out(order: Order, settings: Settings, front: socket.socket) -> Report
         case "compile":
             from cotiled.compile.models import compile_model
 
-            return Report(record=compile_model(order.compile, settings, progress))
+            try:
+                return Report(record=compile_model(order.compile, settings, progress))
+            finally:
+                _check_room(order.compile.output)
         case _:
             from cotiled.compile.kernels import build_program
 
             return Report(record=build_program(order.build, settings, progress))
+
+
+def _check_room(output: str) -> None:
+    """A vendor's library may meet a full disk and say something else, or cut a binary short and say nothing."""
+    disk = os.statvfs(output)
+    if disk.f_blocks and (disk.f_bavail if os.geteuid() else disk.f_bfree) * disk.f_frsize < _FULL:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def _explained(error: Exception) -> Error:
@@ -44,7 +58,7 @@ def _explained(error: Exception) -> Error:
     if isinstance(error, MemoryError):
         return LimitExceeded("the compile ran out of memory")
     if isinstance(error, OSError):
-        return StorageError(f"the compile cannot write to the cache: {error.strerror or error}")
+        return StorageError(f"the compile cache cannot be written: {error.strerror or error}; free space on its disk")
     log.error("a job met an internal error", exc_info=error)
     return CompileError(f"the compile failed: {type(error).__name__}: {error}")
 
@@ -52,7 +66,8 @@ def _explained(error: Exception) -> Error:
 def main() -> None:
     front, order, settings = child.start("job")
     os.nice(_NICENESS)
-    Path("/proc/self/oom_score_adj").write_text("500")  # Rather this than a worker.
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # Rather this than a worker.
     while True:
         settings = Settings.from_json(order.settings)
         try:

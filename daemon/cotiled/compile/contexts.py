@@ -1,13 +1,13 @@
 """Results that run in plain onnxruntime: EPContext models, or portable ONNX for the CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from cotile_proto.errors import CompileError, InvalidModel, Unsupported
 from cotile_proto.layout import MODEL
 from cotile_proto.v1.model_pb2 import CompileOptions, Record, Signature
 from cotiled.compile import folders, placement
-from cotiled.compile.onnx_file import WEIGHTS_KEY, ModelFile
+from cotiled.compile.onnx_file import SHARED_KEY, WEIGHTS_KEY, ModelFile
 from cotiled.drivers.ort.sessions import LEVELS, Sessions
 
 
@@ -32,9 +32,13 @@ def build(units: Sequence[tuple[ModelFile, Signature]], sessions: Sessions, outp
         result = _checked(output / model_name(index), sessions)
         if options.weightless:
             _attach_weights(model, result)
+        if len(units) > 1:
+            _note(result, SHARED_KEY, ["1"])
         for name, found in (placed[index] or placement.of_result(provider.name, model, result)).items():
             nodes.setdefault(name, []).extend(found)
     placement.report(record, nodes, sessions)
+    if len(units) > 1 and (why := provider.cannot_load_shared(sessions.device)):
+        record.warnings.append(why)
     record.precision = provider.precision(sessions.device, options)
     return record
 
@@ -85,10 +89,14 @@ def _checked(path: Path, sessions: Sessions) -> ModelFile:
 
 def _attach_weights(model: ModelFile, result: ModelFile) -> None:
     """Only the context's binary knows that it reads these, so the graph lists them for the next load."""
-    assert result.proto
     if clash := [name for name in model.weights if (result.path.parent / name).exists()]:
         raise Unsupported(f"the model's weights are called {clash[0]!r}, as a result is; rename them")
     folders.copy(model.path.parent, model.weights, result.path.parent)
-    for name in model.weights:
-        result.proto.graph.metadata_props.add(key=WEIGHTS_KEY, value=name)
+    _note(result, WEIGHTS_KEY, model.weights)
+
+
+def _note(result: ModelFile, key: str, values: Iterable[str]) -> None:
+    assert result.proto
+    for value in values:
+        result.proto.graph.metadata_props.add(key=key, value=value)
     result.path.write_bytes(result.proto.SerializeToString())

@@ -72,7 +72,7 @@ class _Job:
         model, signature = units[0]
         self.progress(f"compiling for {target.target}")
         if target.name.startswith("openvino:"):
-            record = self._with_openvino(model, target, output)
+            record = self._with_openvino(units, target, output)
         else:
             sessions = Sessions(provider_of(target, self.settings), target, self.options)
             refusals.check_provider(sessions, sources=len(units), ship=self.ship)
@@ -92,10 +92,12 @@ class _Job:
         record.built_by.update(cotile=cotile_proto.__version__, onnxruntime=VERSION)
         return record
 
-    def _with_openvino(self, model: ModelFile, target: Device, output: Path) -> Record:
+    def _with_openvino(self, units: Sequence[Unit], target: Device, output: Path) -> Record:
         from cotiled.compile import openvino  # An extra, which may not be installed.
 
-        return openvino.compile_blob(model.path, target, self.options, output, self.ship)
+        if len(units) > 1:
+            raise Unsupported(f"{target.name} cannot share weights among models; compile them one at a time")
+        return (openvino.ship if self.ship else openvino.compile_blob)(units[0][0].path, target, self.options, output)
 
     def _with_onnxruntime(self, units: Sequence[Unit], sessions: Sessions, output: Path) -> Record:
         model, provider, target = units[0][0], sessions.provider, sessions.device
@@ -104,6 +106,8 @@ class _Job:
                 f"the model is a context compiled by {listed(model.compilers)}, "
                 f"which {target.name} cannot run; connect to that provider's device"
             )
+        if model.shares_context and (why := provider.cannot_load_shared(target)):
+            raise Unsupported(why)
         if not self.ship and (model.contexts or model.proto is None or not provider.compiles):
             optimizable = sessions.on_cpu and model.proto is not None
             return (entries.optimized if optimizable else entries.unchanged)(model, sessions, output)

@@ -3,6 +3,7 @@
 Nothing hands a model to a runtime before `ModelFile.read` has seen that all those are in its folder.
 """
 
+import copy
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -15,10 +16,12 @@ from google.protobuf.message import DecodeError
 
 from cotile_proto import dtypes
 from cotile_proto.blobs import inner_name
-from cotile_proto.errors import InvalidModel
+from cotile_proto.errors import InvalidModel, Unsupported
 
 #: The key of a graph's metadata that names a file of weights which a weightless context reads.
 WEIGHTS_KEY = "cotile.weights"
+#: The key of a graph's metadata that marks its context as one that other models share.
+SHARED_KEY = "cotile.shared_context"
 _LARGEST_PROTOBUF = 2**31 - 1
 
 
@@ -61,10 +64,31 @@ class ModelFile:
         return {_extent(tensor)[0] for tensor in inner if tensor.data_location == onnx.TensorProto.EXTERNAL}
 
     @property
+    def shares_context(self) -> bool:
+        return bool(self.proto and any(entry.key == SHARED_KEY for entry in self.proto.graph.metadata_props))
+
+    @property
     def compilers(self) -> list[str]:
         """The providers that say they made its contexts."""
         sources = (each.s for node in self.contexts for each in node.attribute if each.name == "source")
         return sorted({source[:100].decode(errors="replace") for source in sources})
+
+    def embedded(self) -> bytes:
+        """The model with its weights inside it."""
+        assert self.proto
+        if self.proto.ByteSize() + sum(self.weights.values()) > _LARGEST_PROTOBUF:
+            raise Unsupported("the weights are over 2 GiB, which no ONNX file can hold; leave embed out")
+        whole = copy.deepcopy(self.proto)
+        for tensor in tensors(whole):
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                name, end = _extent(tensor)
+                start = next((int(entry.value or 0) for entry in tensor.external_data if entry.key == "offset"), 0)
+                with (self.path.parent / name).open("rb") as file:
+                    file.seek(start)
+                    tensor.raw_data = file.read(end - start)
+                tensor.ClearField("external_data")
+                tensor.ClearField("data_location")
+        return whole.SerializeToString()
 
 
 def _parse(path: Path) -> onnx.ModelProto | None:

@@ -6,8 +6,10 @@ from typing import Any
 from onnx import ValueInfoProto
 
 from cotile_proto.errors import CompileError, InvalidArgument, Unsupported
+from cotile_proto.layout import MODEL
 from cotile_proto.text import listed
 from cotile_proto.v1.model_pb2 import CompileOptions, Device, Placement, Record
+from cotiled.compile import folders
 from cotiled.compile.onnx_file import ModelFile
 from cotiled.drivers.openvino import runtime
 
@@ -17,13 +19,34 @@ _CAPABILITIES = {"f32": "FP32", "f16": "FP16", "bf16": "BF16"}
 _Extent = tuple[int, int]
 
 
-def compile_blob(model_path: Path, target: Device, options: CompileOptions, output: Path, ship: bool) -> Record:
-    """The caller checks that the dimensions which the options name exist, and completes the record."""
-    if ship:
+def ship(model_path: Path, target: Device, options: CompileOptions, output: Path) -> Record:
+    """A CPU's blob fits only that CPU, so what ships is the model itself, once it is known to compile."""
+    if target.type != "cpu":
         raise Unsupported(
-            f"a blob for {target.name} fits only this host, so it stays in the cache: just load the model. "
-            "For a result to ship, compile for an ort:openvino.* or ort:qnn device"
+            f"a blob for {target.name} stays in the cache: just load the model. "
+            f"For a context to ship, compile for ort:openvino.{target.type}"
         )
+    if options.precision or options.provider_options:
+        raise Unsupported(
+            f"a result for {target.name} is portable ONNX, which cannot hold precision or provider options; "
+            "give those when you load it"
+        )
+    plain = CompileOptions()
+    plain.CopyFrom(options)
+    plain.mode, plain.embed = CompileOptions.AOT, False
+    record = compile_blob(model_path, target, plain, output)
+    (output / _BLOB).unlink()
+    record.kind, record.main = Record.SOURCE_MODEL, MODEL
+    if not options.embed:
+        record.main = folders.copy_model(ModelFile.read(model_path), output)
+    else:
+        (output / MODEL).write_bytes(ModelFile.read(model_path).embedded())
+    record.warnings.append(f"a blob fits only one CPU, so this is portable ONNX: {target.name} compiles it on loading")
+    return record
+
+
+def compile_blob(model_path: Path, target: Device, options: CompileOptions, output: Path) -> Record:
+    """The caller checks that the dimensions which the options name exist, and completes the record."""
     _check_options(options, target)
     source = ModelFile.read(model_path)
     if source.proto is None or source.contexts:

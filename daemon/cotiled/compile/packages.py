@@ -19,7 +19,7 @@ from google.protobuf import json_format
 
 from cotile_proto import blobs
 from cotile_proto.errors import InvalidArgument, InvalidModel, NotFound
-from cotile_proto.layout import MANIFEST
+from cotile_proto.layout import MANIFEST, read_manifest
 from cotile_proto.text import listed
 from cotile_proto.v1.model_pb2 import Device, Record, Signature
 from cotiled.compile import folders
@@ -29,7 +29,8 @@ from cotiled.compile.signatures import open_dimensions
 from cotiled.drivers.ort.sessions import hash_folder
 
 FORMAT = 1
-_LARGEST_MANIFEST = 16 << 20
+#: What a provider must be told before it opens a variant.
+_PROVIDER_OPTIONS = {"QNNExecutionProvider": {"backend_type": "htp"}}
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,9 @@ def write(output: Path, targets: Sequence[Device], records: Sequence[Record], mo
 
 def _body(folder: Path, index: int, target: Device) -> dict[str, Any]:
     """What onnxruntime reads of a variant."""
-    info = {"ort": {"model_file": model_name(index)}}
+    info: dict[str, Any] = {"ort": {"model_file": model_name(index)}}
+    if needed := _PROVIDER_OPTIONS.get(target.provider):
+        info["ort"]["provider_options"] = needed
     body = {"variant_directory": folder.name, "ep": target.provider, "executor_info": info}
     proto = ModelFile.read(folder / model_name(index)).proto
     for entry in proto.metadata_props if proto else ():
@@ -147,13 +150,7 @@ def _to_json(message: Device | Record) -> dict[str, Any]:
 
 def read(path: Path) -> list[Variant] | None:
     """None if the file is no manifest."""
-    with path.open("rb") as file:
-        if not file.read(64).lstrip().startswith(b"{") or path.stat().st_size > _LARGEST_MANIFEST:
-            return None
-    try:
-        manifest = json.loads(path.read_bytes())
-        components = manifest["components"]
-    except (ValueError, KeyError, RecursionError):
+    if not (manifest := read_manifest(path)):
         return None
     try:
         if (version := manifest["additional_metadata"]["cotile"]["format"]) != FORMAT:
@@ -161,7 +158,7 @@ def read(path: Path) -> list[Variant] | None:
                 f"the package has format version {version}, and this cotile reads {FORMAT}; "
                 "upgrade cotile, or compile the package again"
             )
-        bodies = components["model"]["variants"].values()
+        bodies = manifest["components"]["model"]["variants"].values()
         return [_variant(body["additional_metadata"]["cotile"]) for body in bodies]
     except (AttributeError, KeyError, TypeError, json_format.ParseError):
         raise InvalidModel(

@@ -13,12 +13,12 @@ from cotile_proto.v1.model_pb2 import CompileOptions, Device
 from cotile_proto.v1.service_pb2 import CompileRequest
 from cotile_proto.v1.status_pb2 import Totals
 from cotiled.front.jobs import Jobs
+from cotiled.front.results import Results
 from cotiled.front.sources import Sources, key_of
 from cotiled.front.tasks import Once, Progress, leased
 from cotiled.logs import log
 from cotiled.settings import Settings
 from cotiled.store.cache import FORMAT, CompileCache, Entry
-from cotiled.store.shelf import Lease
 from cotiled.tile import policies
 
 
@@ -38,7 +38,7 @@ class Recipe(NamedTuple):
             options.ClearField("bounds")  # They are checked for each client, and change nothing in the entry.
         facts = (
             (FORMAT, __version__, self.ship, options.SerializeToString(deterministic=True)),
-            # Results that share a context are named after their models.
+            # A shipped record goes to the client whole, so it must not hold another user's label.
             [(key_of(unit.source), sorted(unit.dims.items()), self.ship and unit.source.label) for unit in self.units],
             [(device.target, sorted(device.runtime.items())) for device in self.targets],
             self.program and (policies.spirv_generator(settings), settings.lts),
@@ -49,7 +49,8 @@ class Recipe(NamedTuple):
 class Builder:
     def __init__(self, settings: Callable[[], Settings], cache: CompileCache, sources: Sources, jobs: Jobs) -> None:
         self._settings, self.cache, self._sources, self._jobs = settings, cache, sources, jobs
-        self._compiling: Once[Lease] = Once(Lease.close)
+        self._compiling: Once[Entry] = Once(Entry.close)
+        self.results = Results(cache)
         self.totals = Totals()
 
     async def entry(
@@ -62,15 +63,15 @@ class Builder:
         elif entry := await leased(self.cache.open, key):
             self.totals.cache_hits += 1
             return entry, True
-        made = await self._compiling.do(key, lambda tell: self._compile(recipe, key, owner, tell, rebuild), progress)
+        await self._compiling.do(key, lambda tell: self._compile(recipe, key, owner, tell, rebuild), progress)
         # Opened before the job's own lease closes, so that no eviction comes between.
-        if not (entry := self.cache.open(key, verify=made.scratch)):
+        if not (entry := self.cache.open(key, verify=False)):
             raise StorageError("the compile cache lost the entry that was just made; check its disk")
         return entry, False
 
-    async def _compile(self, recipe: Recipe, key: str, owner: str, progress: Progress, rebuilt: bool) -> Lease:
+    async def _compile(self, recipe: Recipe, key: str, owner: str, progress: Progress, rebuilt: bool) -> Entry:
         label, began = recipe.units[0].source.label, time.monotonic()
-        if not rebuilt and (just_made := self.cache.shelf.open(key)):
+        if not rebuilt and (just_made := await leased(self.cache.open, key)):
             return just_made
         lease = self.cache.begin()
         self.totals.compiling += 1
@@ -90,15 +91,16 @@ class Builder:
                     order = Order(compile=compile_model)
                 progress("compiling")
                 record = (await self._jobs.run(owner, order, progress)).record
-            record.label = label
-            progress("storing")
-            await asyncio.to_thread(self.cache.publish, lease, key, record, self._settings().max_cache, rebuilt=rebuilt)
         except BaseException:
             lease.close()
             raise
         finally:
             self.totals.compiling -= 1
+        record.label = label
+        progress("storing")
+        # The thread takes over the lease: a cancellation must not remove files that it is publishing.
+        entry = await leased(self.cache.publish, lease, key, record, self._settings().max_cache, rebuilt)
         self.totals.compiles += 1
         targets = [device.target for device in recipe.targets]
         log.info("compiled", model=label, targets=targets, seconds=round(time.monotonic() - began, 3))
-        return lease
+        return entry

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from typing import NamedTuple
 
-from cotile_proto import blobs
+from cotile_proto import __version__, blobs
 from cotile_proto.errors import InvalidModel
 from cotile_proto.v1.internal_pb2 import Inspect, Inspection, Order, Staged
 from cotile_proto.v1.model_pb2 import Blob, Source
@@ -79,7 +79,7 @@ class Sources:
         raise InvalidModel("the model's files refer to one another too deeply")
 
     async def _inspect(self, source: Source, owner: str) -> Inspection:
-        key = key_of(source)
+        key = f"{__version__}-{key_of(source)}"  # Another version may find more in the same files.
 
         async def inspect(_: object) -> Inspection:
             async with self.staged(source) as staged:

@@ -8,12 +8,14 @@
 Runtimes load damaged weights without a word, so every byte is checked each time an entry is opened.
 """
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 from google.protobuf import json_format
 
 from cotile_proto import blobs
+from cotile_proto.errors import StorageError
 from cotile_proto.v1.model_pb2 import Record
 from cotile_proto.v1.service_pb2 import CacheRequest
 from cotile_proto.v1.status_pb2 import CacheEntry, CacheReport
@@ -76,18 +78,32 @@ class CompileCache:
             return Entry(key, _read(lease.folder, verify=verify), lease)
         except Damaged as damage:
             log.warning("a damaged cache entry is dropped", key=key, damage=str(damage))
-            lease.close()
-            self.shelf.discard(key)
+            with lease:
+                if lease.current():  # Another reader may have dropped it, and a good one taken its place.
+                    self.shelf.discard(key)
             return None
 
     def begin(self) -> Lease:
-        lease = self.shelf.scratch()
-        with writing(self.shelf.what):
+        with ExitStack() as undo, writing(self.shelf.what):
+            lease = undo.enter_context(self.shelf.scratch())
             (lease.folder / "files").mkdir()
+            undo.pop_all()
         return lease
 
-    def publish(self, lease: Lease, key: str, record: Record, limit: int, *, rebuilt: bool) -> None:
-        """If another daemon was first, its entry stays."""
+    def publish(self, lease: Lease, key: str, record: Record, limit: int, rebuilt: bool) -> Entry:
+        """Takes over the lease, also when it fails. If another daemon was first, its entry stays."""
+        with lease:
+            self._seal(lease, record, rebuilt)
+            for _ in range(2):  # The entry that was there first may be a damaged one.
+                ours = self.shelf.publish(lease, key)
+                if entry := self.open(key, verify=not ours):
+                    self.shelf.shrink(limit)
+                    return entry
+                if ours:
+                    break
+        raise StorageError("the compile cache does not keep what is written to it; check its disk and permissions")
+
+    def _seal(self, lease: Lease, record: Record, rebuilt: bool) -> None:
         files = lease.folder / "files"
         record.format = FORMAT
         with writing(self.shelf.what):
@@ -99,8 +115,6 @@ class CompileCache:
             (lease.folder / "record.sum").write_text(blobs.of_bytes(text).digest)
             if rebuilt:
                 (lease.folder / "rebuilt").touch()
-        self.shelf.publish(lease, key)
-        self.shelf.shrink(limit)
 
     def manage(self, request: CacheRequest) -> CacheReport:
         report, listing = CacheReport(), self.shelf.listing()

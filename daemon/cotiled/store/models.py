@@ -8,6 +8,7 @@ models-v1/DIGEST/inspected/KEY   what a job found the file to refer to
 import os
 import re
 import shutil
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -39,8 +40,10 @@ def checked(blob: Blob) -> Blob:
 class ModelStore:
     def __init__(self, state_dir: Path) -> None:
         self.shelf = Shelf(state_dir / "models-v1", "model store")
-        #: Promised to the uploads that are under way.
+        #: What the uploads that are under way have written.
         self.reserved = 0
+        #: Guards `reserved`.
+        self.lock = threading.Lock()
 
     def open(self, blob: Blob, user: str | None) -> Lease | None:
         """A file that `user` has uploaded, or for None any. Whether others have it is not given away."""
@@ -102,16 +105,11 @@ class Upload:
             raise LimitExceeded(
                 f"a file of {format_size(blob.size)} exceeds max_upload ({format_size(settings.max_upload)})"
             )
-        known = (store.shelf.root / blob.digest).exists()
-        if not (known or store.shelf.shrink(settings.max_store - blob.size - store.reserved)):
-            raise LimitExceeded(
-                f"there is no room for {format_size(blob.size)} within max_store ({format_size(settings.max_store)}) "
-                "beside the models in use; unload some, or raise the limit"
-            )
         # If the file is here already, its bytes are only hashed, as the proof that this user has them too.
-        self._present = store.shelf.open(blob.digest) if known else None
+        self._present = store.shelf.open(blob.digest)
         self._lease = self._present or store.shelf.scratch()
         self._hasher, self.received, self._reserved = blake3(), 0, 0
+        self._limit, self._closed = settings.max_store, False
 
     def write(self, offset: int, data: bytes) -> Lease | None:
         """Returns a lease on the file once it is whole."""
@@ -121,11 +119,23 @@ class Upload:
         self.received += len(data)
         with writing(self._store.shelf.what):
             if not self._present:
+                self._reserve(len(data))
                 with open(self._lease.folder / "data", "ab") as file:
                     file.write(data)
-                self._reserved += len(data)
-                self._store.reserved += len(data)
             return self._finish() if self.received == self.blob.size else None
+
+    def _reserve(self, size: int) -> None:
+        """The rest of the file must fit, but only what has come is kept from others: a size is a mere claim."""
+        store = self._store
+        if not store.shelf.shrink(self._limit - store.reserved - (self.blob.size - self._reserved)):
+            raise LimitExceeded(
+                f"there is no room for {format_size(self.blob.size)} within max_store "
+                f"({format_size(self._limit)}) beside the models in use; unload some, or raise the limit"
+            )
+        with store.lock:
+            if not self._closed:
+                self._reserved += size
+                store.reserved += size
 
     def _finish(self) -> Lease | None:
         if self._hasher.hexdigest() != self.blob.digest:
@@ -142,6 +152,7 @@ class Upload:
         return shelf.open(self.blob.digest)
 
     def close(self) -> None:
-        self._store.reserved -= self._reserved
-        self._reserved = 0
+        with self._store.lock:
+            self._store.reserved -= self._reserved
+            self._reserved, self._closed = 0, True
         self._lease.close()

@@ -40,6 +40,13 @@ class Lease:
     def __init__(self, folder: Path, fd: int, *, scratch: bool = False) -> None:
         self.folder, self._fd, self.scratch = folder, fd, scratch
 
+    def current(self) -> bool:
+        """False once the entry has been removed, even if another has taken its key."""
+        try:
+            return os.path.samestat(os.fstat(self._fd), os.stat(self.folder / "lock"))
+        except OSError:
+            return False
+
     def close(self) -> None:
         if self._fd >= 0:
             os.close(self._fd)
@@ -91,7 +98,11 @@ class Shelf:
         with writing(self.what):
             folder = self._work / secrets.token_hex(8)
             folder.mkdir(parents=True)
-            return Lease(folder, _lock(folder, os.O_RDWR | os.O_CREAT, fcntl.LOCK_SH), scratch=True)
+            try:
+                return Lease(folder, _lock(folder, os.O_RDWR | os.O_CREAT, fcntl.LOCK_SH), scratch=True)
+            except OSError:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
 
     def publish(self, lease: Lease, key: str) -> bool:
         """False if the key is taken; the lease then stays a scratch one."""
@@ -121,9 +132,11 @@ class Shelf:
                 return None
             except OSError:
                 return None
-            with suppress(OSError):
-                os.utime(folder / "lock")
-            return lease
+            if lease.current():
+                with suppress(OSError):
+                    os.utime(folder / "lock")
+                return lease
+            lease.close()
         return None
 
     def in_use(self, key: str) -> bool:
@@ -168,6 +181,7 @@ class Shelf:
             return True
         entries = self.listing()
         self._size, self._counted = sum(entry.size for entry in entries), time.monotonic()
+        # Where even an empty shelf would be too full, nothing is thrown away in the attempt.
         for entry in entries:
             if self._size > limit >= 0:
                 self.remove(entry.key)

@@ -50,6 +50,10 @@ class Provider:
         """Whether it can compile a model in which this dimension is not fixed."""
         return True
 
+    def cannot_load_shared(self, device: Device) -> str:
+        """Why the device must not be given a context that several models share; empty if it may."""
+        return ""
+
     def options(self, device: Device, options: CompileOptions, source: Signature | None) -> dict[str, str]:
         """Its provider options. `source` is that of the model to compile, and None for a load."""
         return allowed.checked(f"provider options of {device.name}", options.provider_options, self.allows)

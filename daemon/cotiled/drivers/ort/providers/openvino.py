@@ -39,6 +39,7 @@ class OpenVino(Plugin):
         }
     )
     compiles = has_virtual = True
+    companions = "libopenvino*"
     # It does better with the graph as it was exported.
     optimization = CompileOptions.DISABLE
 

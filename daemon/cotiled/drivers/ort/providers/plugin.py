@@ -20,6 +20,8 @@ _in_use: set[str] = set()
 class Plugin(Provider):
     #: Registered under a name that ends in ".virtual", it offers targets that need no hardware.
     has_virtual = False
+    #: A pattern for the vendor's libraries beside it, which do the compiling.
+    companions = ""
 
     def __init__(self, name: str, library: str) -> None:
         super().__init__(name)
@@ -41,7 +43,9 @@ class Plugin(Provider):
                     device.runtime.update((key, value) for key, value in versions.items() if value)
                     devices.append(device)
         # A plugin's own word on its version can stay the same from one release to the next.
-        build = blobs.of_file(self.library).digest[:16]
+        beside = self.library.parent.glob(self.companions) if self.companions else ()
+        sizes = sorted((path.name, path.stat().st_size) for path in beside if path.exists())
+        build = blobs.of_bytes(repr((blobs.of_file(self.library).digest, sizes)).encode()).digest[:16]
         for device in devices:
             device.runtime[f"{self.name}.library"] = build
         return devices

@@ -44,6 +44,7 @@ class Qnn(Plugin):
         }
     )
     compiles = shares = True
+    companions = "libQnn*"
     lanes = 1
 
     def named(self, found: Sequence[Any]) -> list[tuple[Device, Any]]:
@@ -70,6 +71,12 @@ class Qnn(Plugin):
     def takes(self, device: Device, options: CompileOptions, dimension: str) -> bool:
         return False
 
+    def cannot_load_shared(self, device: Device) -> str:
+        """It refuses some, and crashes on the others."""
+        if device.vendor_id:
+            return ""
+        return "a shared context runs on a real HTP only; for QNN's emulator, compile each model or shape alone"
+
     def options(self, device: Device, options: CompileOptions, source: Signature | None) -> dict[str, str]:
         chosen = super().options(device, options, source)
         implied = {key: self.allows[key](key, value) for key, value in device.selector.items()}
@@ -87,8 +94,6 @@ class Qnn(Plugin):
     def advice(self, message: str) -> str:
         if "Failed to finalize QNN graph" in message:
             return "the default HTP lacks some operators: name a chip, such as ort:qnn,htp_arch=73,soc_model=43"
-        if "contextCreateFromBinary" in message and "NOT_SUPPORTED" in message:
-            return "the emulator cannot load a context that several models share: compile this one alone"
         return ""
 
 
