@@ -1,1 +1,1 @@
-"""Benchmarks, and the models that they run."""
+"""The demo and the benchmarks. Each figure is a ratio within one run, from interleaved rounds."""

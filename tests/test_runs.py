@@ -84,7 +84,7 @@ def test_more_threads_than_lanes_each_get_their_own_answers(client):
 def test_a_time_out_stops_the_run_and_leaves_the_client_usable(client, daemon):
     model = client.load(models.COUNT)
     for _ in range(3):
-        with pytest.raises(cotile.Timeout, match="0.05 s"):
+        with pytest.raises(cotile.Timeout, match=r"0\.05 s"):
             model.run(models.count(models.FOREVER), timeout=0.05)
         assert model.run(models.count(3), timeout=60)["y"].item() == 3
     until(lambda: not any(device["usage"]["queued"] for device in daemon.status()["devices"]))

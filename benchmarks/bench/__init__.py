@@ -1,0 +1,1 @@
+"""`make bench`: cotile against its own targets. Each module yields the figures of one topic."""

@@ -1,0 +1,1 @@
+"""`make bench-peers`: cotile beside Triton, MLServer and in-process onnxruntime."""

@@ -1,0 +1,141 @@
+"""What a calling process can call. Each imports only what its real user would."""
+
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tests.kernels import SAXPY
+
+Arrays = dict[str, Any]
+#: Makes one request, and returns the outputs.
+Call = Callable[[], Arrays]
+
+
+def in_process(inputs: Arrays, outputs: Arrays, path: str, threads: int) -> Call:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    session, names = ort.InferenceSession(path, options, ["CPUExecutionProvider"]), list(outputs)
+    return lambda: dict(zip(names, session.run(names, inputs), strict=True))
+
+
+def cotile(inputs: Arrays, outputs: Arrays, path: str, **keywords: Any) -> Call:
+    from cotile import InferenceSession
+
+    session, names = InferenceSession(path, **keywords), list(outputs)
+    return lambda: dict(zip(names, session.run(names, inputs), strict=True))
+
+
+def queued(inputs: Arrays, outputs: Arrays, path: str, address: str, depth: int) -> Call:
+    """Keeps `depth` runs queued. A call waits for the oldest."""
+    from cotile import connect
+
+    client = connect(address)
+    model, queue = client.load(path), client.queue(in_order=False)
+    events = [queue.run(model, inputs) for _ in range(depth - 1)]
+
+    def call() -> Arrays:
+        events.append(queue.run(model, inputs))
+        return events.pop(0).result()
+
+    return call
+
+
+def echo(inputs: Arrays, outputs: Arrays, address: str) -> Call:
+    import grpc
+
+    method: Any = grpc.insecure_channel(address).unary_unary("/echo/echo")
+    return lambda: outputs if method(b"ping", wait_for_ready=True) == b"ping" else {}
+
+
+def tritonclient(inputs: Arrays, outputs: Arrays, url: str, model: str, shared_memory: bool = False) -> Call:
+    import tritonclient.grpc as triton
+    from tritonclient.utils import np_to_triton_dtype
+
+    client = triton.InferenceServerClient(url)
+    tensors = [triton.InferInput(name, x.shape, np_to_triton_dtype(x.dtype)) for name, x in inputs.items()]
+    wanted = [triton.InferRequestedOutput(name) for name in outputs]
+
+    def call() -> Arrays:
+        for tensor, x in zip(tensors, inputs.values(), strict=True):
+            tensor.set_data_from_numpy(x)
+        result = client.infer(model, tensors, outputs=wanted)
+        return {name: result.as_numpy(name) for name in outputs}
+
+    if not shared_memory:
+        return call
+    from multiprocessing.shared_memory import SharedMemory
+
+    arrays = [*inputs.values(), *outputs.values()]
+    offsets = np.cumsum([0, *(array.nbytes for array in arrays)]).tolist()
+    memory = SharedMemory(f"cotile-bench-{os.urandom(8).hex()}", create=True, size=offsets[-1])
+    client.register_system_shared_memory(memory.name, "/" + memory.name, memory.size)
+    memory.unlink()
+    views = [np.ndarray(a.shape, a.dtype, memory.buf, offset) for a, offset in zip(arrays, offsets, strict=False)]
+    for tensor, view, offset in zip([*tensors, *wanted], views, offsets, strict=False):
+        tensor.set_shared_memory(memory.name, view.nbytes, offset)
+
+    def call_shared() -> Arrays:
+        """Copies in and out, as a caller must who wants a result that the next request leaves alone."""
+        for view, x in zip(views, inputs.values(), strict=False):
+            view[...] = x
+        client.infer(model, tensors, outputs=wanted)
+        return {name: view.copy() for name, view in zip(outputs, views[len(inputs) :], strict=True)}
+
+    weakref.finalize(call_shared, lambda: (views.clear(), memory.close()))  # type: ignore[func-returns-value]
+    return call_shared
+
+
+def kernels(inputs: Arrays, outputs: Arrays, address: str, launches: int, items: int, frees: bool = False) -> Call:
+    """A call is so many launches and a wait. One that `frees` allocates and frees a buffer as well."""
+    from cotile import connect
+
+    client = connect(address, "sycl:cpu")
+    saxpy, queue = client.build(SAXPY)["saxpy"], client.queue(batched=True)
+    x, y = client.alloc(items), client.alloc(items)
+    x.write(np.ones(items, np.float32))
+    up, down, calls = [np.float32(1), x, y], [np.float32(-1), x, y], 0
+
+    def call() -> Arrays:
+        nonlocal calls
+        scratch = client.alloc(items) if frees else None
+        for _ in range(launches // 2):
+            queue.launch(saxpy, (items,), up)
+            queue.launch(saxpy, (items,), down)
+        if scratch:
+            scratch.free()
+        queue.synchronize()
+        calls += 1
+        return {} if calls % 50 == 1 and y.read().any() else outputs  # A lost launch would leave a trace.
+
+    return call
+
+
+def dpctl(inputs: Arrays, outputs: Arrays, spirv: str, launches: int, items: int) -> Call:
+    """The same launches on the bare driver."""
+    import ctypes
+    import sys
+
+    os.environ["OCL_ICD_FILENAMES"] = os.path.join(sys.prefix, "lib", "libintelocl.so")
+    from dpctl import SyclQueue, memory, program
+
+    queue = SyclQueue("cpu", property="in_order")
+    with open(spirv, "rb") as file:
+        saxpy = program.create_program_from_spirv(queue, file.read()).get_sycl_kernel("saxpy")
+    x, y = (memory.MemoryUSMDevice(4 * items, queue=queue) for _ in range(2))
+    x.copy_from_host(np.ones(items, np.float32).view(np.uint8))
+    y.memset(0)
+    up, down, extent = [ctypes.c_float(1), x, y], [ctypes.c_float(-1), x, y], [items]
+
+    def call() -> Arrays:
+        for _ in range(launches // 2):
+            queue.submit_async(saxpy, up, extent)
+            queue.submit_async(saxpy, down, extent)
+        queue.wait()
+        return {} if y.copy_to_host().any() else outputs
+
+    return call
