@@ -6,12 +6,14 @@ with cotile.connect() as client:
     outputs = client.load("model.onnx").run({"x": x})
 """
 
+from cotile._binding import IOBinding
 from cotile._buffer import Buffer
 from cotile._client import Client, connect
 from cotile._compile import CompileResult
 from cotile._event import Event
 from cotile._metadata import ModelMetadata, NodeArg
 from cotile._model import Model
+from cotile._ort_options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
 from cotile._program import Kernel, LocalMemory, Program
 from cotile._queue import Queue
 from cotile._session import InferenceSession
@@ -45,6 +47,10 @@ __all__ = [
     "DeviceLost",
     "Error",
     "Event",
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InvalidArgument",
     "InvalidModel",
@@ -60,6 +66,8 @@ __all__ = [
     "Program",
     "Queue",
     "RunFailed",
+    "RunOptions",
+    "SessionOptions",
     "StorageError",
     "Timeout",
     "Unavailable",

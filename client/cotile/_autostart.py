@@ -5,13 +5,14 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
 
-from cotile._target import LOCAL_RANKS, Target
+from cotile import _launch
+from cotile._target import EXEC_PYTHON, Target
 from cotile_proto import places
 from cotile_proto.errors import Unavailable, Unsupported
 
@@ -19,46 +20,29 @@ T = TypeVar("T")
 
 _PATIENCE = 60.0
 _IDLE_EXIT = "5m"
-#: What launchers and hooks set for one process, and a daemon for all must not inherit.
-_PERSONAL = (
-    *(
-        "OMPI_",
-        "OPAL_",
-        "PMI_",
-        "PMIX_",
-        "MPI_",
-        "MPICH_",
-        "MPIR_",
-        "I_MPI_",
-        "HYDRA_",
-        "MV2_",
-        "PALS_",
-        "FLUX_",
-    ),
-    *("SLURM_", "OMP_", "GOMP_", "KMP_", "LD_PRELOAD", "NOTIFY_SOCKET", "WATCHDOG_", "LISTEN_", *LOCAL_RANKS),
-)
-_DEVICE_MASKS = ("ZE_AFFINITY_MASK", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 #: The shell waits until its cores are set, starts the daemon, and leaves: the daemon is nobody's child.
 _DETACH = 'read -r _; "$@" </dev/null >&2 & echo $!'
 
 
-def daemon_environment(environment: Mapping[str, str], target: Target) -> dict[str, str]:
-    ranked = any(variable in environment for variable in LOCAL_RANKS)
-    dropped = _PERSONAL + _DEVICE_MASKS * ranked
-    kept = {name: value for name, value in environment.items() if not name.startswith(dropped)}
-    kept.setdefault("COTILE_IDLE_EXIT", _IDLE_EXIT)
-    if target.lts:
-        kept["COTILE_LTS"] = "1"
-    return kept
+def _daemon_python() -> str:
+    """This Python, or else that of the `cotile exec` above us, which says so only if it has the daemon."""
+    if has_daemon():
+        return sys.executable
+    if python := os.environ.get(EXEC_PYTHON):
+        return python
+    raise Unavailable(
+        "no cotile daemon is running, and this environment has only the client; "
+        f"install the daemon with: {places.install_hint('daemon')}"
+    )
+
+
+def has_daemon() -> bool:
+    return all(map(find_spec, places.DAEMON_MODULES))
 
 
 def start(path: str, target: Target, attach: Callable[[], T]) -> T:
     """Returns what `attach` gives once a daemon answers at `path`."""
-    if not all(map(find_spec, places.DAEMON_MODULES)):
-        raise Unavailable(
-            "no cotile daemon is running, and this environment has only the client; "
-            f"install the daemon with: {places.install_hint('daemon')}"
-        )
+    python = _daemon_python()
     places.make_private_folder(os.path.dirname(path))
     give_up, pid = time.monotonic() + _PATIENCE, 0
     with open(path + ".start", "a") as lock:
@@ -69,7 +53,7 @@ def start(path: str, target: Target, attach: Callable[[], T]) -> T:
                 said = Path(path + ".log").read_text(errors="replace").strip().splitlines()[-1:]
                 raise Unsupported(f"the daemon did not start: {''.join(said)} (see {path}.log)")
             if not pid and _take(lock.fileno()) and not _is_locked(path):
-                pid = _spawn(path, target)
+                pid = _spawn(python, path, target)
             time.sleep(0.02)
     raise Unavailable(f"the daemon did not answer within {_PATIENCE:g} s of its start; see {path}.log")
 
@@ -94,8 +78,9 @@ def _is_alive(pid: int) -> bool:
     return False
 
 
-def _spawn(path: str, target: Target) -> int:
-    command = ["/bin/sh", "-c", _DETACH, "sh", sys.executable, "-P", "-m", "cotiled", "--socket", path]
+def _spawn(python: str, path: str, target: Target) -> int:
+    command = ["/bin/sh", "-c", _DETACH, "sh", python, "-P", "-m", "cotiled", "--socket", path]
+    environment = {"COTILE_IDLE_EXIT": _IDLE_EXIT} | _launch.environment() | ({"COTILE_LTS": "1"} if target.lts else {})
     with (
         open(path + ".log", "w") as log,
         subprocess.Popen(
@@ -104,10 +89,10 @@ def _spawn(path: str, target: Target) -> int:
             stdout=subprocess.PIPE,
             stderr=log,
             cwd="/",
-            env=daemon_environment(os.environ, target),
+            env=environment,
             start_new_session=True,
         ) as shell,
     ):
-        # The kernel cuts this down to the cpuset, which under a batch system is the job's cores.
-        os.sched_setaffinity(shell.pid, range(os.sysconf("SC_NPROCESSORS_CONF")))
+        with suppress(OSError):  # A sandbox may forbid it.
+            os.sched_setaffinity(shell.pid, _launch.cores())
         return int(shell.communicate(b"\n")[0])

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from numpy.typing import DTypeLike, NDArray
 
 from cotile import _target
 from cotile._buffer import Buffer, element_dtype, shape_of
-from cotile._calls import Deadline
+from cotile._calls import Deadline, Pending
 from cotile._compile import CompileResult, compile_to
 from cotile._connection import Connection
 from cotile._held import Held
@@ -29,6 +29,9 @@ from cotile_proto.v1.service_pb2 import Reply, Request
 from cotile_proto.v1.tile_pb2 import Allocate, CreateQueue
 
 StrPath = str | os.PathLike[str]
+T = TypeVar("T")
+#: A request that the worker answers with a handle, and what gives that handle an owner.
+Making = tuple[Request, Callable[[Tile, int], T]]
 
 
 def connect(
@@ -67,11 +70,22 @@ def open_client(target: _target.Target) -> "Client":
     return client
 
 
+def start_making(tile: Tile, request: Request) -> Pending:
+    """An allocation may wait its turn on the tile, and so takes a credit."""
+    return tile.calls.submit(request.SerializeToString()) if request.HasField("allocate") else tile.calls.start(request)
+
+
+def discard(pending: Pending, tile: Tile, adopt: Callable[[Tile, int], object]) -> None:
+    """The caller has gone. Should the handle come all the same, it gets an owner that frees it at once."""
+    pending.when_done(lambda: pending.error or adopt(tile, pending.reply.handle.handle))
+
+
 class Client:
     """From `connect`. It is safe from many threads, across a fork, and in a pickle."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, connection: Connection, deadline: Callable[[float | None], Deadline] = Deadline) -> None:
+        #: `deadline` turns a time-out into the deadline of a load or a compile.
+        self._connection, self._deadline = connection, deadline
 
     @property
     def address(self) -> str:
@@ -143,25 +157,17 @@ class Client:
         """Compiles for the client's device, or for `targets`, into the folder `output`.
 
         Several targets make a package. Several models, or several sets of `dims`, share their weights in
-        one context. `progress` gets each stage's name, on another thread. A time-out or Ctrl-C cancels.
+        one context. `progress` gets each stage's name. A time-out, Ctrl-C or an exception from `progress` cancels.
         """
         models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
         specs = [targets] if isinstance(targets, str) else list(targets or [self._connection.device])
         sizes: Any = [dims or {}] if isinstance(dims, Mapping) or not dims else dims
         folder = Path(output).absolute()
-        return compile_to(self._connection, models, folder, specs, sizes, options, progress, Deadline(timeout))
+        return compile_to(self._connection, models, folder, specs, sizes, options, progress, self._deadline(timeout))
 
     def alloc(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Buffer:
         """Device memory, zeroed."""
-        kind = element_dtype(dtype)
-        sizes = shape_of(shape, kind)
-        body = Request(allocate=Allocate(size=prod(sizes) * kind.itemsize)).SerializeToString()
-
-        def allocate() -> Buffer:
-            tile = self._connection.tile()[1]
-            return Buffer._adopt(tile, tile.calls.submit(body).result().handle.handle, sizes, kind)
-
-        return self._connection.persist(allocate)
+        return self._make(*self._allocation(shape, dtype))
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> NDArray[Any]:
         """An ordinary array that lies in shared memory, so that `Model.run` need not copy it."""
@@ -171,15 +177,7 @@ class Client:
 
     def queue(self, in_order: bool = True, batched: bool = False, priority: str | None = None) -> Queue:
         """A batched queue gathers its work, and lets it go at a flush, at a wait, or at 64 submissions."""
-        create = CreateQueue(out_of_order=not parse_bool("in_order", in_order), batched=parse_bool("batched", batched))
-        create.priority = self._priority(priority)  # type: ignore[assignment]
-
-        def make() -> Queue:
-            tile = self._connection.tile()[1]
-            handle = tile.calls.call(Request(create_queue=create)).handle.handle
-            return Queue(self._connection, tile, handle, batched=create.batched)
-
-        return self._connection.persist(make)
+        return self._make(*self._queue_creation(in_order, batched, priority))
 
     @contextmanager
     def sync_each_submission(self) -> Iterator[None]:
@@ -224,7 +222,35 @@ class Client:
     def _ask(self, request: Request) -> Reply:
         return self._connection.persist(lambda: self._connection.link().calls.call(request))
 
+    def _allocation(self, shape: int | Sequence[int], dtype: DTypeLike) -> Making[Buffer]:
+        kind = element_dtype(dtype)
+        sizes = shape_of(shape, kind)
+        request = Request(allocate=Allocate(size=prod(sizes) * kind.itemsize))
+        return request, lambda tile, handle: Buffer._adopt(tile, handle, sizes, kind)
+
+    def _queue_creation(self, in_order: bool, batched: bool, priority: str | None) -> Making[Queue]:
+        create = CreateQueue(out_of_order=not parse_bool("in_order", in_order), batched=parse_bool("batched", batched))
+        create.priority = self._priority(priority)  # type: ignore[assignment]
+        return (
+            Request(create_queue=create),
+            lambda tile, handle: Queue(self._connection, tile, handle, batched=create.batched),
+        )
+
+    def _make(self, request: Request, adopt: Callable[[Tile, int], T]) -> T:
+        def make() -> T:
+            tile = self._connection.tile()[1]
+            pending = start_making(tile, request)
+            try:
+                return adopt(tile, pending.result().handle.handle)
+            except BaseException:
+                discard(pending, tile, adopt)
+                raise
+
+        return self._connection.persist(make)
+
     def _hold(self, origin: Origin | None, request: pb.LoadRequest) -> Held:
         held = Held(self._connection, origin, request.SerializeToString())
+        deadline = self._deadline(None)
+        self._connection.persist(lambda: held.ready(deadline), deadline)
         held.load()
         return held

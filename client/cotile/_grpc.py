@@ -1,7 +1,10 @@
 """The gRPC road: one Attach stream carries everything. grpc is imported only if this road is taken."""
 
+import ipaddress
 import queue
+import sys
 from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +31,29 @@ _OPTIONS = [
 _inherited: list[object] = []
 
 
+@cache
+def _yield_to_gevent() -> None:
+    """Or the reader, which is then a greenlet, would wait inside grpc with every other one stopped."""
+    from grpc.experimental import gevent
+
+    gevent.init_gevent()
+
+
+def _is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
 def _open_channel(address: str, target: Target) -> grpc.Channel:
-    if address.startswith("unix:") or not (target.ca or target.client_cert):
+    if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("threading"):
+        _yield_to_gevent()
+    if bool(target.client_cert) != bool(target.client_key):
+        raise InvalidArgument("client_cert and client_key go together; give both, or neither")
+    # Beyond loopback a daemon always has TLS, and a token must never go there in clear text.
+    if address.startswith("unix:") or (_is_loopback(address) and not (target.ca or target.client_cert)):
         return grpc.insecure_channel(address, _OPTIONS)
     try:
         ca, key, cert = (

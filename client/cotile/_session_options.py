@@ -1,41 +1,55 @@
 """What onnxruntime's constructor arguments mean to the daemon."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from cotile._ort_options import RunOptions, SessionOptions, calls_on
 from cotile_proto.errors import InvalidArgument, Unsupported
 
 _LEVELS = {0: "disable", 1: "basic", 2: "extended", 3: "layout", 99: None}
 
-#: Session configuration that can change a result. The daemon honours each, or refuses it. SessionOptions
-#: cannot list its entries, so they are asked for by name.
-_TELLING = (
-    *("ep.context_enable", "mlas.disable_kleidiai", "mlas.enable_gemm_fastmath_arm64_bfloat16"),
-    *("mlas.qnbit.force_fp32", "mlas.use_lut_gemm", "optimization.constant_folding_max_output_size_in_bytes"),
-    *("optimization.enable_cast_chain_elimination", "optimization.enable_gelu_approximation"),
-    *("optimization.minimal_build_optimizations", "session.allow_released_opsets_only"),
-    *("session.disable_aot_function_inlining", "session.disable_cpu_ep_fallback"),
-    *(
-        "session.disable_double_qdq_remover",
-        "session.disable_prepacking",
-        "session.disable_qdq_constant_folding",
-    ),
-    *(
-        "session.disable_quant_qdq",
-        "session.enable_dq_matmulnbits_fusion",
-        "session.enable_quant_qdq_cleanup",
-    ),
-    *("session.fail_on_suboptimal_compiled_model", "session.graph_optimizations_loop_level"),
-    *("session.kernel_dispatch_policy", "session.model_external_initializers_file_folder_path"),
-    *(
-        "session.qdq_matmulnbits_accuracy_level",
-        "session.qdq_matmulnbits_block_size",
-        "session.qdqisint8allowed",
-    ),
-    *("session.set_denormal_as_zero", "session.strict_shape_type_inference", "session.x64quantprecision"),
+#: How the session configuration begins that changes no result. The daemon honours any other entry, or refuses it.
+_HARMLESS = (
+    "session.debug_layout_transformation",
+    "session.dynamic_block_base",
+    "session.force_spinning_stop",
+    "session.inter_op",
+    "session.intra_op",
+    "session.load_model_format",
+    "session.optimized_model_",
+    "session.record_ep_graph_assignment_info",
+    "session.save_",
+    "session.set_denormal_as_zero=0",
+    "session.use_device_allocator_for_initializers",
+    "session.use_env_allocators",
+    "session.use_memory_mapped_ort_model",
+    "session.use_ort_model_bytes_",
+    "ep.context_enable=0",
+    "mlas.qnbit.force_fp32=0",
+    "optimization.disable_specified_optimizers",
 )
+#: Entries that can change a result. An object that was not watched cannot list its own, and is asked for these.
+_TELLING = """
+    ep.context_enable mlas.disable_kleidiai mlas.enable_gemm_fastmath_arm64_bfloat16 mlas.qnbit.force_fp32
+    mlas.use_lut_gemm optimization.disable_specified_optimizers optimization.enable_cast_chain_elimination
+    optimization.enable_gelu_approximation session.disable_cpu_ep_fallback session.disable_double_qdq_remover
+    session.disable_prepacking session.disable_qdq_constant_folding session.disable_quant_qdq
+    session.enable_dq_matmulnbits_fusion session.enable_quant_qdq_cleanup session.graph_optimizations_loop_level
+    session.model_external_initializers_file_folder_path session.qdq_matmulnbits_accuracy_level
+    session.qdq_matmulnbits_block_size session.qdqisint8allowed session.set_denormal_as_zero session.x64quantprecision
+""".split()  # noqa: SIM905
+_IN_THE_MODEL = "put the weights in the model, or in its external data files"
+_WAYS_OUT = {
+    "add_external_initializers": _IN_THE_MODEL,
+    "add_external_initializers_from_files_in_memory": _IN_THE_MODEL,
+    "add_free_dimension_override_by_denotation": "use add_free_dimension_override_by_name",
+    "add_initializer": _IN_THE_MODEL + "; the daemon shares them among sessions by itself",
+    "register_custom_ops_library": "the daemon loads no library that a client names; run this model in-process",
+    "set_ep_context_data_read_func": "keep the context binary beside the model, or embed it",
+}
 #: Provider options that tune memory, threads and streams, which the daemon owns.
 _TUNING = frozenset(
     {
@@ -72,30 +86,61 @@ def providers_of(
     return chosen
 
 
-def _entry(session_options: Any, key: str) -> str | None:
-    with suppress(RuntimeError):
-        value: str = session_options.get_session_config_entry(key)
-        return value
-    return None
-
-
-def load_options(session_options: Any) -> dict[str, Any]:
-    """Options for `Client.load`. Threads, arenas and logging are the daemon's, and are left out."""
-    if session_options is None:
-        return {}
-    if not hasattr(session_options, "get_session_config_entry"):
-        raise InvalidArgument(f"sess_options is a {type(session_options).__name__}, expected SessionOptions")
-    if session_options.has_providers():
-        raise Unsupported("providers that were added to SessionOptions cannot be seen; pass providers= or device=")
+def snapshot(given: Any) -> SessionOptions:
+    """All that cotile's or onnxruntime's SessionOptions says. What cannot be honoured is an error."""
+    if given is None:
+        return SessionOptions()
+    if not hasattr(given, "get_session_config_entry"):
+        raise InvalidArgument(f"sess_options is a {type(given).__name__}, expected SessionOptions")
+    if getattr(given, "has_providers", bool)():
+        raise Unsupported("providers that were added to SessionOptions are not honoured; pass providers= or device=")
+    names = [field.name for field in dataclasses.fields(SessionOptions) if field.init]
+    values = {name: getattr(given, name) for name in names if hasattr(given, name)}
+    copy = SessionOptions(**{name: getattr(value, "value", value) for name, value in values.items()})
     for name in ("optimized_model_filepath", "enable_profiling"):
-        if getattr(session_options, name):
+        if getattr(copy, name):
             warnings.warn(f"cotile: SessionOptions.{name} is ignored; no such file is written", stacklevel=3)
-    config = {key: value for key in _TELLING if (value := _entry(session_options, key)) is not None}
-    for key in ("ep.context_enable", "session.set_denormal_as_zero", "mlas.qnbit.force_fp32"):
-        if config.get(key) == "0":  # As by default.
-            del config[key]
-    if session_options.use_deterministic_compute:
+    if isinstance(given, SessionOptions):
+        copy._config, copy._dims = dict(given._config), dict(given._dims)
+        return copy
+    calls = calls_on(given)
+    if not calls or calls[0][0] != "__init__":
+        warnings.warn(
+            "cotile: these SessionOptions are older than `import cotile`, so initializers, dimension overrides and "
+            "custom operators that were added to them cannot be seen, and are ignored; make them after the import",
+            stacklevel=3,
+        )
+        for key in _TELLING:
+            with suppress(RuntimeError):
+                copy._config[key] = given.get_session_config_entry(key)
+    for name, arguments in calls:
+        if name in _WAYS_OUT:
+            raise Unsupported(f"SessionOptions.{name} is not honoured; {_WAYS_OUT[name]}")
+        if name != "__init__":
+            getattr(copy, name)(*arguments)
+    return copy
+
+
+def load_options(given: SessionOptions, disabled_optimizers: Any) -> dict[str, Any]:
+    """Options for `Client.load`. Threads, arenas and logging are the daemon's, and are left out."""
+    config = {key: value for key, value in given._config.items() if not f"{key}={value}".startswith(_HARMLESS)}
+    if given.use_deterministic_compute:
         config["session.use_deterministic_compute"] = "1"
-    disabled = (_entry(session_options, "optimization.disable_specified_optimizers") or "").replace(";", ",")
-    level = _LEVELS[int(session_options.graph_optimization_level)]
-    return {"optimization": level, "session_config": config, "disabled_optimizers": disabled}
+    disabled = [disabled_optimizers] if isinstance(disabled_optimizers, str) else list(disabled_optimizers or ())
+    disabled.append(given._config.get("optimization.disable_specified_optimizers", ""))
+    if given.graph_optimization_level not in _LEVELS:
+        raise InvalidArgument(f"{given.graph_optimization_level!r} is not a GraphOptimizationLevel")
+    return {
+        "optimization": _LEVELS[given.graph_optimization_level],
+        "session_config": config,
+        "dims": given._dims,
+        "disabled_optimizers": ",".join(disabled).replace(";", ","),
+    }
+
+
+def check_run_options(given: Any) -> None:
+    if not isinstance(given, RunOptions):
+        if not hasattr(given, "terminate"):
+            raise InvalidArgument(f"run_options is a {type(given).__name__}, expected RunOptions")
+        if any(name == "add_active_adapter" for name, _ in calls_on(given)):
+            raise Unsupported("RunOptions.add_active_adapter is not honoured; pass the adapter's weights as inputs")

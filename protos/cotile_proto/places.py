@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Mapping
 from pathlib import Path
 
 from cotile_proto.errors import PermissionDenied
@@ -18,9 +19,9 @@ def direct_socket(socket: str) -> str:
     return socket + ".direct"
 
 
-def batch_job() -> str:
-    """The Slurm or PBS job that this process belongs to, as part of a file name."""
-    job = os.environ.get("SLURM_JOB_ID") or os.environ.get("PBS_JOBID", "").partition(".")[0]
+def batch_job(environment: Mapping[str, str] = os.environ) -> str:
+    """The Slurm or PBS job that a process belongs to, as part of a file name."""
+    job = environment.get("SLURM_JOB_ID") or environment.get("PBS_JOBID", "").partition(".")[0]
     return "".join(c if c.isalnum() else "_" for c in job)[:32]
 
 

@@ -1,0 +1,53 @@
+"""`cotile exec` puts this folder first on PYTHONPATH, so every Python below it starts here.
+
+That Python may be an old one, or have no cotile. Nothing is loaded until the program imports onnxruntime.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+def _serve(onnxruntime: object) -> None:
+    if "cotiled" in sys.modules:  # The daemon, its workers and its jobs need the real thing.
+        return
+    try:
+        from cotile._takeover import take_over
+    except ImportError as error:
+        message = f"`cotile exec` cannot serve {sys.executable} ({error}); install cotile in that environment"
+
+        def refuse(*_: object, **__: object) -> None:
+            raise RuntimeError(message)
+
+        vars(onnxruntime)["InferenceSession"].__init__ = refuse
+    else:
+        take_over(onnxruntime)
+
+
+def _hook() -> None:
+    from importlib.machinery import SourceFileLoader
+
+    imports = type(sys)("_cotile_imports")
+    SourceFileLoader(imports.__name__, os.path.join(os.path.dirname(_HERE), "_imports.py")).exec_module(imports)
+    imports.after_import("onnxruntime", _serve)
+
+
+def _run_hidden() -> None:
+    """Imports the sitecustomize that this one stands in front of."""
+    sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
+    ours = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, ours)
+
+
+if __name__ == "sitecustomize":
+    _hook()
+    _run_hidden()

@@ -1,0 +1,48 @@
+"""What `cotile exec` puts in onnxruntime's namespace."""
+
+import os
+import sys
+from functools import cache
+from typing import Any
+
+from cotile import _session
+from cotile._binding import IOBinding
+from cotile._client import connect
+from cotile._session import CPU
+from cotile._target import EXEC_BATCHING
+
+
+class InferenceSession(_session.InferenceSession):
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        if os.environ.get(EXEC_BATCHING):
+            keywords.setdefault("batching", True)
+        super().__init__(*arguments, **keywords)
+
+
+@cache
+def _devices() -> list[tuple[str, str]]:
+    """Providers and types, the one to prefer first. One that only emulates on the CPU comes after the CPU's."""
+    with connect() as client:
+        if client._connection.target.device:
+            device = client._tile().device
+            return [(device.provider, device.type)]
+        devices = [device for device in client.devices() if device["provider"] and not device["virtual"]]
+    devices.sort(key=lambda device: (device["type"] == "cpu", device["provider"] != CPU))
+    return [(device["provider"], device["type"]) for device in devices] or [(CPU, "cpu")]
+
+
+def get_available_providers() -> list[str]:
+    return list(dict.fromkeys([*(provider for provider, _ in _devices() if provider), CPU]))
+
+
+def get_device() -> str:
+    return _devices()[0][1].upper()
+
+
+def take_over(onnxruntime: Any) -> None:
+    """Replaces the names in each of onnxruntime's modules that has them."""
+    for ours in (InferenceSession, IOBinding, get_available_providers, get_device):
+        theirs = getattr(onnxruntime, name := ours.__name__, None)
+        for path, module in list(sys.modules.items()):
+            if theirs and path.partition(".")[0] == "onnxruntime" and getattr(module, name, None) is theirs:
+                setattr(module, name, ours)
