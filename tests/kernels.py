@@ -100,3 +100,31 @@ kernel void crash(global int *out) {
     out[(1UL << 58) + get_global_id(0)] = 1;
 }
 """
+
+# (float32 buffer x, float32 buffer y): y = x + 1.
+STEP = """
+kernel void step_all(global const float *x, global float *y) {
+    y[get_global_id(0)] = x[get_global_id(0)] + 1;
+}
+"""
+
+# (uint64 gate, uint64 address, uint64 size), on one work-item. `gate` is the address of three int32: the
+# kernel sets the second, runs until the host sets the first (or for about a minute), does what LATE_WRITE
+# does, and sets the third.
+GATED_WRITE = """
+kernel void gated_write(ulong gate, ulong address, ulong size) {
+    volatile global int *flags = (volatile global int *)gate;
+    flags[1] = 1;
+    for (ulong step = 0; !flags[0] && step < 1UL << 37; step++) {}
+    for (ulong i = 0; i < size; i++) ((volatile global uchar *)address)[i] = 0xAB;
+    flags[2] = 1;
+}
+"""
+
+# (int32 buffer a): declares more local memory than any device has, so the driver refuses to launch it.
+GREEDY = """
+kernel void greedy(global int *a) {
+    volatile local int b[1 << 22];
+    a[0] = b[a[0]];
+}
+"""

@@ -1,5 +1,6 @@
 """The outcome of work in a queue."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -8,13 +9,14 @@ from cotile._calls import Deadline, Pending
 from cotile_proto.errors import DeviceLost, Timeout
 from cotile_proto.v1.service_pb2 import Cancel, Request
 
+#: The failures that have been raised to the caller, and that `Queue.synchronize` need not raise again.
+told: "weakref.WeakSet[Pending]" = weakref.WeakSet()
+
 
 class Event:
     """From `Queue.run` or `Queue.launch`. A failed event stays failed."""
 
     _results: dict[str, Any] | None = None
-    #: Its failure has been raised to the caller.
-    _told = False
 
     def __init__(
         self, pending: Pending, flush: Callable[[], object], read: Callable[[], dict[str, Any]] = dict
@@ -41,7 +43,7 @@ class Event:
         return {name: value.shape for name, value in self.result().items() if hasattr(value, "shape")}
 
     def cancel(self) -> bool:
-        """Takes queued work out, and stops running work where the driver can. False if it is too late."""
+        """Takes queued work out, or stops a run. True means that the event fails; False, that it is too late."""
         with suppress(DeviceLost):
             if not self.done():
                 return bool(self._start_cancel().result().handle.handle)
@@ -62,8 +64,9 @@ class Event:
                 raise
 
     def _raise(self) -> None:
-        self._told = True
-        self._pending.outcome()
+        if self._pending.error:
+            told.add(self._pending)
+            self._pending.outcome()
 
     def _outputs(self) -> dict[str, Any]:
         with self._pending.calls.reading:  # Kept buffers must be adopted once.

@@ -11,7 +11,7 @@ from cotile import _values
 from cotile._buffer import Buffer
 from cotile._calls import Deadline, Pending
 from cotile._connection import Connection
-from cotile._event import Event
+from cotile._event import Event, told
 from cotile._link import Tile
 from cotile._model import Model
 from cotile._program import Kernel, fingerprint
@@ -22,6 +22,7 @@ from cotile_proto.v1.service_pb2 import Request
 
 _LAUNCHES_KEPT = 256
 _FAILURES_KEPT = 1024
+_SWEEP = 64
 
 
 class Queue:
@@ -35,8 +36,10 @@ class Queue:
         self._collect = weakref.finalize(self, tile.calls.post, Request(close_queue=pb.CloseQueue(queue=handle)))
         self._collect.atexit = False
         #: What `synchronize` has to wait for, and the failures that it may have to tell of.
-        self._events: deque[Event] = deque()
-        self._failed: deque[Event] = deque()
+        #: Not their Events, which would keep buffers from being collected.
+        self._work: deque[Pending] = deque()
+        self._failed: list[Pending] = []
+        self._sweep_at = _SWEEP
         self._launches: dict[Hashable, bytes] = {}
 
     def run(
@@ -97,6 +100,8 @@ class Queue:
         if not isinstance(kernel, Kernel) or kernel._held.connection is not self._connection:
             raise InvalidArgument("the kernel is not from a program that this queue's client built")
         kernel._held.on(tile)
+        if not isinstance(arguments, (list, tuple)):
+            raise InvalidArgument(f"a kernel's arguments are a list, not a {type(arguments).__name__}")
         key = (
             kernel._held.handle,
             kernel.name,
@@ -144,8 +149,9 @@ class Queue:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind:
-            for event in self._events.copy():
-                event._pending.abandon()
+            for pending in self._work.copy():
+                if not pending.done:
+                    pending.abandon()
         self.close()
         if not kind:
             self._raise_first()
@@ -181,29 +187,37 @@ class Queue:
         return None
 
     def _note(self, event: Event) -> Event:
-        self._events.append(event)
-        if self._events[0]._pending.done:
-            self._prune()
+        if len(self._work) >= self._sweep_at or (event._read is not dict and self._work):
+            self._prune()  # A run's reply may be large, so it is not left lying.
+        self._work.append(event._pending)
         return event
 
     def _prune(self) -> None:
+        """Drops what has ended: from the front, and at times from behind slow work too."""
+        work = self._work
         with self._tile.calls.reading:
-            while self._events and self._events[0]._pending.done:
-                event = self._events.popleft()
-                if event._pending.error and not event._told and len(self._failed) < _FAILURES_KEPT:
-                    self._failed.append(event)
+            ended = []
+            while work and work[0].done:
+                ended.append(work.popleft())
+            if len(work) >= self._sweep_at:
+                for pending in [pending for pending in work.copy() if pending.done]:
+                    work.remove(pending)
+                    ended.append(pending)
+                self._sweep_at = len(work) + _SWEEP
+            if failed := [pending for pending in ended if pending.error and not isinstance(pending.error, Cancelled)]:
+                self._failed = [pending for pending in self._failed + failed if pending not in told][:_FAILURES_KEPT]
 
     def _unsettled(self) -> list[Event]:
         if self._collect.alive:
             self._tile.calls.check()
-        return list(self._events.copy())
+        return [Event(pending, self._let_go) for pending in self._work.copy()]
 
     def _raise_first(self) -> None:
         self._prune()
-        failed, self._failed = self._failed, deque()
-        for event in failed:
-            if not (event._told or isinstance(event._pending.error, Cancelled)):
-                event._raise()
+        failed, self._failed = self._failed, []
+        for pending in failed:
+            if pending not in told:
+                pending.outcome()
 
 
 def _nothing() -> None:

@@ -12,6 +12,9 @@ Shape = tuple[int, ...]
 #: None stands for a dimension, or a rank, that depends on the data.
 Predicted = tuple[int | None, ...] | None
 
+#: Some exporters write these for every dimension that they do not know.
+NAMELESS = frozenset({"?", "None", "-1"})
+
 _OPERATORS: dict[int, Callable[[int, int], int]] = {
     Formula.ADD: operator.add,
     Formula.MULTIPLY: operator.mul,
@@ -85,8 +88,7 @@ class Contract:
                     raise InvalidArgument(
                         f"input {name!r} has shape {list(shape)}, expected {expected}: axis {axis} must be {dim}"
                     )
-                # Some exporters write these for every dimension that they do not know.
-                if isinstance(dim, str) and dim not in ("?", "None", "-1"):
+                if isinstance(dim, str) and dim not in NAMELESS:
                     first, where = sizes.setdefault(dim, (size, name))
                     if first != size:
                         raise InvalidArgument(

@@ -69,7 +69,7 @@ class ReadTask(_Transfer):
     _answer: Answer
 
     def execute(self, turn: Sequence[Task], wide: bool) -> None:
-        self._view.buffer.check_unspoiled()
+        self._view.check_unspoiled()
         reply = Reply(id=self.request)
         packer = codec.Packer(self.client.inline_bytes, self.client.tile.settings.max_request)
         packer.tensor(reply.outputs.values.add().tensor, self._view.over(self._span()))
@@ -99,4 +99,7 @@ class WriteTask(_Transfer):
             view.over(span)[...] = self._data
         if view.span and (view.dense or view.buffer.memory.host is None):
             view.buffer.memory.write(view.start, span)
-        view.buffer.spoiled = None
+
+    def answer(self) -> None:
+        self._view.written(None)
+        super().answer()

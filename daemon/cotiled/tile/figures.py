@@ -46,6 +46,11 @@ class Figures:
             if task.error:
                 tally.failures += 1
 
+    def count_merged(self, task: Task) -> None:
+        for tally in (self.total, task.client.tally, task.tally):
+            assert tally is not None
+            tally.merged += 1
+
     def changed(self) -> None:
         if not self._soon:
             self._soon = True

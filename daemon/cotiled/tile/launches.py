@@ -28,6 +28,8 @@ _TURN_SECONDS = 0.004
 class BoundLaunch:
     """A Launch message, checked against the kernel's signature. A repeated message reuses it."""
 
+    footprint = 0
+
     def __init__(self, client: Client, message: Launch) -> None:
         self.grant = client.grant(message.program)
         model = self.grant.model

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from cotile_proto import checks, codec, dtypes
+from cotile_proto.errors import InvalidArgument
 from cotile_proto.shapes import Contract, Shape
+from cotile_proto.text import listed
 from cotile_proto.v1 import internal_pb2
 from cotiled.settings import Settings
 from cotiled.tile.models import Model, remember
@@ -21,8 +23,18 @@ class Grant:
 
     def __init__(self, model: Model, order: internal_pb2.Grant) -> None:
         self.model = model
+        named = {dim.name for port in model.record.signature.inputs for dim in port.shape if dim.name}
+        if unknown := set(order.options.bounds) - named - set(order.options.dims):
+            raise InvalidArgument(
+                f"bounds: the model has no dimension {listed(unknown)}; it has {listed(sorted(named))}"
+            )
         self.contract = Contract(model.record.signature, order.options.bounds)
         self.padding = Padding(model.record.signature, order.serving, order.options.bounds)
+        firsts = {port.shape[0].name for port in model.record.signature.inputs if port.shape}
+        #: The engine may have been compiled for the bounds, so a merged run keeps within them too.
+        self.most_rows = min(
+            (b.upper or 1 for dim, b in order.options.bounds.items() if dim in firsts), default=math.inf
+        )
         self.batching = order.serving.batching
         if self.batching and model.per_shape and not (self.padding.batch or model.not_merged):
             self.batching = False
@@ -47,7 +59,8 @@ class Layout:
         self.outputs = list(dict.fromkeys(outputs or contract.outputs))
         #: The inputs as the engine gets them.
         self.padded = padding.padded(shapes) if padding.buckets else shapes
-        codec.check_size("the inputs take", _bytes(self.padded, inputs), settings.max_request)
+        self.footprint = sum(math.prod(shape) * inputs[name].dtype.itemsize for name, shape in self.padded.items())
+        codec.check_size("the inputs take", self.footprint, settings.max_request)
         self.cuts = {name: cut for name in self.outputs if (cut := padding.cuts(name, self.sizes))}
         self.dtypes: dict[str, np.dtype[Any]] = {}
         #: The outputs whose shapes are known ahead: for the caller, and from the engine.
@@ -62,6 +75,7 @@ class Layout:
                     self.real[name], self.made[name] = real, made
         size = sum(math.prod(shape) * self.dtypes[name].itemsize for name, shape in self.made.items())
         codec.check_size("the outputs would take", size, settings.max_request)
+        self.footprint += size
 
         most = padding.buckets[padding.batch][-1] if padding.batch else 0
         #: A batch beyond the largest bucket runs in pieces of this many rows.
@@ -74,12 +88,8 @@ class Layout:
         self.group: Hashable = None
         firsts = {shape[0] if shape else 0 for shape in shapes.values()}
         self.rows = firsts.pop() if len(firsts) == 1 else 0
-        self.share = self.rows / min(settings.max_batch, most or settings.max_batch)
+        self.share = self.rows / min(settings.max_batch, most or settings.max_batch, grant.most_rows)
         whole = len(shapes) == len(inputs) == len(model.record.signature.inputs)
         if grant.batching and whole and 0 < self.share < 1:
             rest = sorted((name, shape[1:]) for name, shape in self.padded.items())
             self.group = (model.id, *rest, *self.outputs, *padding.buckets.get(padding.batch or "", ()))
-
-
-def _bytes(shapes: Mapping[str, Shape], inputs: Mapping[str, Any]) -> int:
-    return sum(math.prod(shape) * inputs[name].dtype.itemsize for name, shape in shapes.items())

@@ -6,6 +6,7 @@ import itertools
 import math
 import secrets
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 #: An unused pool goes back to the driver after this long.
 _POOL_IDLE = 5.0
+_MARKS_KEPT = 256
 
 
 class Buffer:
@@ -36,12 +38,8 @@ class Buffer:
         self.handle, self.size, self.memory, self.owner = handle, size, memory, owner
         #: The unfinished work that names it.
         self.users: set[Task] = set()
-        #: Set while the last run that was to fill it has failed.
-        self.spoiled: Error | None = None
-
-    def check_unspoiled(self) -> None:
-        if self.spoiled:
-            raise DependencyFailed(f"the run that was to fill this buffer failed: {self.spoiled}")
+        #: The ranges of bytes that a failed run may have half written. Replaced, never changed in place.
+        self.spoiled: Sequence[tuple[int, int, Error]] = ()
 
 
 class View:
@@ -75,6 +73,20 @@ class View:
         memory = self.buffer.memory.host
         assert memory is not None
         return self.over(memory[self.start : self.start + self.span])
+
+    def _reaches(self, start: int, end: int) -> bool:
+        return start < self.start + self.span and self.start < end
+
+    def check_unspoiled(self) -> None:
+        for start, end, error in self.buffer.spoiled:
+            if self._reaches(start, end):
+                raise DependencyFailed(f"the run that was to fill this buffer failed; fill it again: {error}")
+
+    def written(self, error: Error | None) -> None:
+        """Notes how the latest attempt to fill it ended."""
+        if error or self.buffer.spoiled:
+            others = [mark for mark in self.buffer.spoiled if not self._reaches(*mark[:2])][-_MARKS_KEPT:]
+            self.buffer.spoiled = [*others, (self.start, self.start + self.span, error)] if error else others
 
     def check_writable(self) -> None:
         """Refuses a view that has one element in two places."""

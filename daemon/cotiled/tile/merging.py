@@ -64,7 +64,6 @@ def _run(model: Model, plans: Sequence[Plan], wide: bool) -> list[list[HostValue
                 if name := _differing(model, lone, feed, outputs, shares, wide):
                     raise _NotMergeable(f"output {name!r} of a merged run differed from running alone")
             model.checked_merges[varied] += 1
-    model.tally.merged += len(plans)
     return split
 
 

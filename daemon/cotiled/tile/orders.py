@@ -14,6 +14,7 @@ from cotile_proto.v1.model_pb2 import Record
 from cotiled import logs
 from cotiled.drivers.base import Engine, Program
 from cotiled.settings import Settings
+from cotiled.tile import policies
 from cotiled.tile.channel import Channel
 from cotiled.tile.layouts import Grant
 from cotiled.tile.models import Model, variant_of
@@ -32,6 +33,9 @@ class Orders:
         if order.settings:
             tile.settings = Settings.from_json(order.settings)
             tile.scheduler.batch_wait = tile.settings.batch_wait
+            for queue in tile.queues:  # A policy that is switched on covers the work that waits, too.
+                for task in queue.pending.values():
+                    task.alone = policies.runs_alone(tile.settings, task.alone)
             logs.configure(tile.settings, "worker")
         match order.WhichOneof("kind"):
             case "load":

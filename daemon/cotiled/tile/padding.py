@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from cotile_proto import dtypes
 from cotile_proto.errors import InvalidArgument
-from cotile_proto.shapes import Shape, declared
+from cotile_proto.shapes import NAMELESS, Shape, declared
 from cotile_proto.text import listed
 from cotile_proto.v1.model_pb2 import Formula, Port, Range, Signature
 from cotile_proto.v1.service_pb2 import Serving
@@ -20,7 +20,7 @@ class Padding:
         self._declared = {port.name: declared(port) for port in signature.inputs}
         self.buckets = {dim: sorted(set(sizes.sizes)) for dim, sizes in serving.buckets.items()}
         self.values = dict(serving.pad_values)
-        named = {dim for shape in self._declared.values() for dim in shape if isinstance(dim, str)}
+        named = {dim for shape in self._declared.values() for dim in shape if isinstance(dim, str)} - NAMELESS
         for dim, sizes in self.buckets.items():
             if dim not in named:
                 raise InvalidArgument(f"buckets: the model has no dimension {dim!r}; it has {listed(sorted(named))}")

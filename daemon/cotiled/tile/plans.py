@@ -34,6 +34,8 @@ class Plan:
         if len(inputs) != len(run.inputs):
             raise InvalidArgument("an input is given twice")
         self.layout = layout = grant.layout(inputs, run.outputs, client.tile.settings)
+        #: The most that its scratch arrays can take.
+        self.footprint = layout.footprint
         self.reads = [view for view in inputs.values() if isinstance(view, View)]
         self.into = {value.name: client.view(value.tensor) for value in run.into}
         checks.check_stays(grant.contract, layout.outputs, list(self.into), run.keep)
@@ -70,7 +72,7 @@ class Plan:
 
     def feed(self) -> dict[str, HostValue]:
         for view in self.reads:
-            view.buffer.check_unspoiled()
+            view.check_unspoiled()
         if self._staging is None:
             self._staging = Staging(self._inputs, self.layout.padded, self.grant.padding.values)
         self._staging.refresh()

@@ -31,6 +31,7 @@ from cotiled.tile.work import Task
 
 _MOST_LANES = 128
 _PLANS_KEPT = 64
+_SCRATCH_KEPT = 16 << 20
 #: A longer message has its tensors inside, and will not come again.
 _LONGEST_KEPT = 4096
 
@@ -88,7 +89,7 @@ class Requests:
                     Terms(client, request.run.submission),
                 )
                 if plan.repeatable and fd is None and len(message) < _LONGEST_KEPT:
-                    remember(client.plans, message, (plan, terms), _PLANS_KEPT)
+                    self._keep_plan(message, plan, terms)
             else:
                 return False
             task = client.lanes[lane] = RunTask(client, lane, 0, plan)
@@ -99,6 +100,15 @@ class Requests:
             client.lanes[lane] = None
             lane.fail(0, explained(error))
         return False
+
+    def _keep_plan(self, message: bytes, plan: Plan, terms: Terms) -> None:
+        """Plans hold scratch arrays, so the older ones are capped in bytes too."""
+        plans = self._client.plans
+        plans.pop(message, None)
+        held = sum(kept.footprint for kept, _ in plans.values())
+        while held > _SCRATCH_KEPT:
+            held -= plans.pop(next(iter(plans)))[0].footprint
+        remember(plans, message, (plan, terms), _PLANS_KEPT)
 
     def _parse(self, message: bytes) -> Request | None:
         try:
@@ -131,7 +141,7 @@ class Requests:
         submissions.submit(client, task, Terms(client, run.submission), plan.grant, self._weight)
 
     def launch(self, launch: pb.Launch, request: int, fd: int | None) -> None:
-        client, key = self._client, b"launch" + launch.SerializeToString()
+        client, key = self._client, b"\0" + launch.SerializeToString()  # No request begins so.
         if not (kept := client.plans.get(key)):
             kept = remember(
                 client.plans,
@@ -202,9 +212,8 @@ class Requests:
             except Error:
                 ours.close()
                 raise
-            client.lanes[Channel(ours, tile.crew, tile.settings.max_message, self._handle_lane, client.lane_closed)] = (
-                None
-            )
+            lane = Channel(ours, tile.crew, tile.settings.max_message, self._handle_lane, client.lane_closed)
+            client.lanes[lane] = None
             client.channel.reply(Reply(id=request), theirs.detach())
 
     def map_arena(self, arena: pb.MapArena, request: int, fd: int | None) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
+from cotile_proto import packets
 from cotile_proto.errors import Error, RunFailed
 from cotile_proto.v1.service_pb2 import Reply
 from cotiled.drivers.base import Call, Engine, HostValue
@@ -20,10 +21,15 @@ if TYPE_CHECKING:
     from cotiled.tile.client import Client
 
 
+def _discard(task: Task) -> None:
+    """Closes the payload of an answer that will not be sent."""
+    packets.close(cast("RunTask", task)._answer[1])
+
+
 class RunTask(Task):
     engine: Engine
     _call: Call | None = None
-    _answer: Answer
+    _answer: Answer = (b"", None)
     _started = _rebuilt = False
 
     def __init__(self, client: Client, channel: Channel, request: int, plan: Plan) -> None:
@@ -61,6 +67,10 @@ class RunTask(Task):
             return
         tasks = cast("Sequence[RunTask]", turn)
         merged = merging.run_merged(self.model, [task.plan for task in tasks], wide)
+        if merged:
+            with self.client.tile.lock:
+                for task in tasks:
+                    self.client.tile.figures.count_merged(task)
         for index, task in enumerate(tasks):
             try:  # If the merged run failed, each runs alone, so that only a bad request fails.
                 task._started = True
@@ -79,8 +89,11 @@ class RunTask(Task):
         self._answer = self.plan.delivery.deliver(results, self.request)
 
     def stop(self) -> bool:
+        """It fails even if the engine gets to the end first, so what `cancel` answered is always true."""
         if self._call:
             self._call.stop()
+        self.error = self.stopped
+        self.watchers = [*(watcher for watcher in self.watchers if watcher is not _discard), _discard]
         return True
 
     def again(self) -> bool:
@@ -111,4 +124,4 @@ class RunTask(Task):
                 client.tile.memory.release(buffer)
         if self._started:
             for view in self.plan.into.values():
-                view.buffer.spoiled = self.error
+                view.written(self.error)

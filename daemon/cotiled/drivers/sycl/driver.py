@@ -1,5 +1,6 @@
 """The driver and its streams."""
 
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -29,26 +30,41 @@ class SyclDriver(Driver):
         return SyclProgram(self._context, folder, record)
 
     def stream(self, in_order: bool) -> Stream:
-        return (_InOrderStream if in_order else _OutOfOrderStream)(self._context, Queue(self._context, in_order))
+        return (_InOrderStream if in_order else _OutOfOrderStream)(self._context)
+
+
+def _submit(context: Context, queue: Queue, launch: Any) -> object:
+    event = launch.function(launch.kernel, queue.ref, *launch.rest)
+    if not event:
+        raise context.refused(f"to launch {launch.name}, which may declare too much local memory")
+    return event
+
+
+class _InOrderStream(Stream):
+    def __init__(self, context: Context) -> None:
+        self._context, self._queue = context, Queue(context, in_order=True)
+
+    def submit(self, launch: Any) -> object:
+        return _submit(self._context, self._queue, launch)
+
+    def wait(self, events: Sequence[Any]) -> None:
+        if events:
+            self._context.finish(events[-1])
 
 
 class _OutOfOrderStream(Stream):
-    def __init__(self, context: Context, queue: Queue) -> None:
-        self._context, self._queue = context, queue
+    """A runtime may run even an out-of-order queue's work in turn, as the CPU's does, so each thread has its own."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._queues: dict[int, Queue] = {}
 
     def submit(self, launch: Any) -> object:
-        event = launch.function(launch.kernel, self._queue.ref, *launch.rest)
-        if not event:
-            raise self._context.refused(f"to launch {launch.name}, which may declare too much local memory")
-        return event
+        if not (queue := self._queues.get(thread := threading.get_ident())):
+            queue = self._queues[thread] = Queue(self._context, in_order=False)
+        return _submit(self._context, queue, launch)
 
     def wait(self, events: Sequence[Any]) -> None:
         # The last is likely to end last, so this thread sleeps once.
         for event in reversed(events):
             self._context.finish(event)
-
-
-class _InOrderStream(_OutOfOrderStream):
-    def wait(self, events: Sequence[Any]) -> None:
-        if events:
-            self._context.finish(events[-1])
