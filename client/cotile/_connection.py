@@ -77,7 +77,7 @@ class Connection:
         self.followers: weakref.WeakValueDictionary[int, Follower] = weakref.WeakValueDictionary()
         #: By ticket: the retries that cost a worker.
         self.verdicts: dict[int, Error] = {}
-        self._lock = threading.Lock()
+        self._locks: dict[int, threading.Lock] = {}
         #: The present link, in a list that the finalizer can hold without holding this.
         self._links: list[Link] = []
         weakref.finalize(self, _close_all, self._links).atexit = False
@@ -85,6 +85,11 @@ class Connection:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Connection, (self.target, self.finder, self.device)
+
+    @property
+    def _lock(self) -> threading.Lock:
+        """Made at first use in each process: gevent may patch `threading` after a fork."""
+        return self._locks.get(pid := os.getpid()) or self._locks.setdefault(pid, threading.Lock())
 
     def link(self, deadline: Deadline = NEVER) -> Link:
         """The present link, or a new one. It tries once."""
@@ -144,7 +149,6 @@ class Connection:
         _close_all(self._links)
 
     def forked(self) -> None:
-        self._lock = threading.Lock()
         for link in self._links:
             link.disown()
         self._links.clear()
@@ -160,7 +164,10 @@ def _notices(reference: "weakref.ref[Connection]") -> Callable[[Reply], None]:
 
     def hear(reply: Reply) -> None:
         if reply.HasField("warning"):
-            warnings.warn(f"cotile: {reply.warning}", RuntimeWarning, stacklevel=1)
+            try:
+                warnings.warn(f"cotile: {reply.warning}", RuntimeWarning, stacklevel=1)
+            except RuntimeWarning as warning:  # A filter made it an error, which on this thread would end the link.
+                warnings.showwarning(warning, RuntimeWarning, __file__, 0)
         elif (connection := reference()) and (follower := connection.followers.get(reply.loaded.handle)):
             follower.replaced(reply.loaded)
 

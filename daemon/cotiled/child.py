@@ -1,8 +1,9 @@
-"""How a worker or a compile job starts: `python -m MODULE FD FRONT_PID`."""
+"""How a worker or a compile job starts: `python -m MODULE FD`."""
 
-import ctypes
+import fcntl
 import os
 import resource
+import select
 import signal
 import socket
 import sys
@@ -14,21 +15,31 @@ from cotiled.settings import Settings
 
 #: A worker's exit status when the driver reported its context lost or banned.
 CONTEXT_LOST = 70
-_PR_SET_PDEATHSIG = 1
+
+
+def _die_with_the_front() -> None:
+    """Standard input is a pipe from the front. At its end the kernel kills our process group.
+
+    PR_SET_PDEATHSIG would spare what we start, such as a compiler.
+    """
+    lifeline = os.dup(0)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    if select.select([lifeline], [], [], 0)[0]:
+        sys.exit(1)
 
 
 def start(process: str) -> tuple[socket.socket, Order, Settings]:
     """Returns the socket to the front, and its first order."""
-    fd, front_pid = map(int, sys.argv[1:])
-    # The front spawns from its main thread, so this fires when the front ends, however it ends.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-    if os.getppid() != front_pid:
-        sys.exit(1)
+    _die_with_the_front()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core file would hold every client's tensors.
     # Our log goes where the front's does. What libraries print goes to the front, which logs it as text.
     logs.stream = open(os.dup(2), "w")  # noqa: SIM115
     os.dup2(1, 2)
-    front = packets.adopt(fd)
+    front = packets.adopt(int(sys.argv[1]))
     front.set_inheritable(False)
     packets.send(front, Report(installation=installation.stamp()).SerializeToString())
     try:

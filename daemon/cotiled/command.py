@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from functools import partial
 
@@ -35,12 +36,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"cotiled {__version__}")
     parser.add_argument("--config", metavar="FILE", help="A TOML file of settings. SIGHUP reads it again.")
-    parser.add_argument("--check", action="store_true", help="Check the settings, and exit.")
+    parser.add_argument("--check", action="store_true", help="Check the settings, print them as TOML, and exit.")
     for name, field in configuration.FIELDS.items():
         kind = field.metadata["kind"]
         add = partial(parser.add_argument, configuration.flag(name), help=field.metadata["help"])
         if kind == "bool":
             add(nargs="?", const="1", metavar="on|off")
+        elif kind in ("accounts", "paths", "models"):
+            add(action="extend", type=lambda items: filter(str.strip, items.split(",")), metavar=_METAVARS[kind])
         else:
             add(metavar="|".join(kind) if isinstance(kind, tuple) else _METAVARS.get(kind, kind.upper()))
     return parser
@@ -54,7 +57,10 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
         settings = read_settings()
-        if not arguments.check:
+        if arguments.check:
+            sys.stdout.buffer.write(configuration.show(settings).encode(errors="surrogateescape"))
+        else:
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
             from cotiled.front.service import serve
 
             logs.configure(settings, "front")

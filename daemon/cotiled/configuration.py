@@ -5,8 +5,10 @@ import dataclasses
 import difflib
 import grp
 import ipaddress
+import json
 import os
 import pwd
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -50,6 +52,20 @@ def read(flags: Mapping[str, Any], environment: Mapping[str, str], config: str |
     return consistent(Settings(**values))
 
 
+def show(settings: Settings) -> str:
+    """As a file that gives the same settings."""
+    values = dataclasses.asdict(settings) | {"socket_mode": f"{settings.socket_mode:04o}"}
+    return "".join(f"{name} = {_toml(value)}\n" for name, value in {"format": FORMAT, **values}.items())
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in sorted(value.items())) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_toml, value)) + "]"
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
 def _read_file(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
@@ -57,17 +73,28 @@ def _read_file(path: Path) -> dict[str, Any]:
         if len(data) > _LARGEST_FILE:
             raise InvalidArgument("it is larger than 1 MiB")
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        table = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n"))
+        content = data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        table = tomllib.loads(content)
     except OSError as error:
         raise InvalidArgument(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise InvalidArgument(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        at = re.search(r"at line (\d+)", str(error))
+        quoted = (
+            ": " + repr(content.split("\n")[int(at[1]) - 1][:120]) if at else ""
+        )  # It shows what looks like a space.
+        raise InvalidArgument(f"{path}: {error}{quoted}") from None
     except (ValueError, RecursionError) as error:
         raise InvalidArgument(f"{path}: {error}") from None
     table = _normal_keys(str(path), table)
     if (version := table.pop("format", FORMAT)) != FORMAT:
         raise InvalidArgument(f"{path}: format is {version!r}, and this cotile reads {FORMAT}")
+    for name in ("models", "provider_libraries"):
+        for key, value in table[name].items() if isinstance(table.get(name), dict) else ():
+            if key in FIELDS and not isinstance(value, dict):
+                raise InvalidArgument(f"{path}: {key} is a setting, and comes after [{name}]; move it above the tables")
     for key in table.keys() - FIELDS.keys():
         close = difflib.get_close_matches(key, FIELDS, 1)
         raise InvalidArgument(f"{path}: unknown key {key!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
@@ -108,9 +135,9 @@ def _parse(name: str, what: str, value: Any, base: Path) -> Any:
         case "path":
             return _path(what, value, base)
         case "group":
-            return value and _account(what, f"@{value}")[1:]
+            return (group := _string(what, value).removeprefix("@")) and _account(what, f"@{group}")[1:]
         case "address":
-            return value and _address(what, _string(what, value))
+            return (address := _string(what, value)) and _address(what, address)
         case "text":
             return _string(what, value)
     return options.choice(what, value, map(str.upper, kind)).lower()
@@ -157,6 +184,8 @@ def _account(what: str, account: str) -> str:
         number = int(name) if name.isdecimal() else grp.getgrnam(name).gr_gid if group else pwd.getpwnam(name).pw_uid
     except KeyError:
         raise InvalidArgument(f"{what}: there is no {'group' if group else 'user'} {name!r}") from None
+    if number >= 2**32 - 1:
+        raise InvalidArgument(f"{what}: {name} is no user's or group's number")
     return f"@{number}" if group else str(number)
 
 
@@ -200,8 +229,8 @@ def read_token(path: str) -> str:
 def consistent(settings: Settings) -> Settings:
     if len(os.fsencode(settings.socket)) > places.LONGEST_SOCKET_PATH:
         raise InvalidArgument(f"socket: the path is longer than the {places.LONGEST_SOCKET_PATH} bytes that fit")
-    if settings.max_message >= 2**31:
-        raise InvalidArgument("max_message: protobuf takes less than 2 GiB")
+    if not 4096 <= settings.max_message < 2**31:
+        raise InvalidArgument("max_message: must be at least 4 KiB, and for protobuf less than 2 GiB")
     if bool(settings.tls_cert) != bool(settings.tls_key) or (settings.tls_client_ca and not settings.tls_cert):
         raise InvalidArgument("tls_cert and tls_key go together, and tls_client_ca needs both")
     guarded = settings.tls_cert and (settings.token_file or settings.tls_client_ca)

@@ -59,10 +59,17 @@ def memory(root: Path = Path("/")) -> tuple[int, float]:
         files = ("memory.max", "memory.current", "memory.limit_in_bytes", "memory.usage_in_bytes")
         match _numbers(folder, *files):
             case [limit, used] if 0 < limit < host.total:
-                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                reclaimable = int(stat.get("inactive_file", 0))
-                total, percent = min(total, limit), max(percent, 100 * (used - reclaimable) / limit)
+                total, percent = min(total, limit), max(percent, 100 * (used - _reclaimable(folder)) / limit)
     return total, percent
+
+
+def _reclaimable(folder: Path) -> int:
+    """File pages that the kernel drops before it kills anything. Version 1 counts descendants under another key."""
+    try:
+        stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        return int(stat.get("total_inactive_file", stat.get("inactive_file", 0)))
+    except (OSError, ValueError):
+        return 0
 
 
 def cpu_identity(root: Path = Path("/")) -> str:

@@ -22,9 +22,10 @@ def versions() -> dict[str, str]:
 
 
 def stamp() -> str:
-    """cotile's own part covers its version and the protocol between the front and its children."""
-    package = Path(cotile_proto.__file__).parent
-    own = zlib.crc32(
-        b"".join(path.read_bytes() for path in (package / "__init__.py", *sorted(package.glob("v1/*.py"))))
-    )
+    """cotile's own part covers its version, the protocol with its children, and an installed wheel's checksums."""
+    package, own = Path(cotile_proto.__file__).parent, 0
+    records = package.parent.glob("cotile-*.dist-info/RECORD")
+    for path in (package / "__init__.py", *sorted(package.glob("v1/*.py")), *records):
+        with suppress(OSError):
+            own = zlib.crc32(path.read_bytes(), own)
     return " ".join([f"cotile-{cotile_proto.__version__}+{own:08x}", *sorted(map("-".join, versions().items()))])

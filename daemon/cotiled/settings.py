@@ -79,6 +79,7 @@ class Settings:
     model_idle: float = _setting(300.0, "seconds", "How long a model that nobody holds stays loaded.")
     memory_pressure: int = _setting(90, "percent", "Unload such models when memory is this full, in percent.")
     stop_timeout: float = _setting(30.0, "period", "How long a stop waits for work in flight.")
+    stop_notice: float = _setting(0.0, "seconds", "How long a stop goes on serving after it reports NOT_SERVING.")
     idle_exit: float = _setting(0.0, "seconds", "Exit after this long without clients; 0 is never.")
 
     # Visibility
@@ -89,7 +90,7 @@ class Settings:
     models: dict[str, dict[str, Any]] = _setting({}, "models", "Models to keep loaded, as NAME=PATH.")
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        return json.dumps(dataclasses.asdict(self), default=str)
 
     @classmethod
     def from_json(cls, text: str) -> Self:

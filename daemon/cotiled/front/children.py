@@ -7,11 +7,14 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from google.protobuf.message import DecodeError
+
 from cotile_proto import packets
-from cotile_proto.errors import Error, Unsupported, from_failure
+from cotile_proto.errors import Error, LimitExceeded, Unsupported, from_failure
 from cotile_proto.v1.internal_pb2 import Order, Report
 from cotiled import installation
 from cotiled.front.peer import Peer
@@ -23,6 +26,8 @@ INSTALLED = installation.stamp()
 CHANGED = (
     "the installation has changed since the daemon started; restart it (`cotile stop`, or `systemctl restart cotiled`)"
 )
+#: How long a killed child may take to go. One that is stuck in a kernel driver never does.
+_DYING = 5.0
 
 
 class ChildEnded(Exception):
@@ -41,24 +46,29 @@ class Child:
             settings.cache_dir,
             settings.state_dir,
             sys.prefix,
+            sys.base_prefix,
             os.path.dirname(os.path.dirname(installation.__file__)),
         )
         folders = "|".join(re.escape(os.path.realpath(path)) + "|" + re.escape(path) for path in own)
         self._paths = re.compile(rf"(?:{folders})(?:/[^\s'\":]*/|/|\b)")
         ours, theirs = packets.pair()
-        environment = {
-            name: value for name, value in os.environ.items() if not name.startswith(("NOTIFY_", "WATCHDOG_"))
-        }
-        with theirs:
+        try:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(os.getpid())],
-                stdin=subprocess.DEVNULL,
+                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+                stdin=subprocess.PIPE,  # Never written to: its end kills the child's group.
                 stdout=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # A terminal's Ctrl-C is for the front, which stops in good order.
                 cwd="/",
-                env=environment | {"OPENBLAS_NUM_THREADS": "1"},
+                env=_environment(),
             )
+        except OSError as error:
+            ours.close()
+            if installation.stamp() != INSTALLED or isinstance(error, FileNotFoundError):
+                raise Unsupported(CHANGED) from None
+            raise LimitExceeded(f"the daemon cannot start a process: {error.strerror}") from None
+        finally:
+            theirs.close()
         self.pid = self._process.pid
         self._peer, self._ids = Peer(ours), itertools.count(1)
         self._waiting: dict[int, tuple[asyncio.Future[Report], Progress | None]] = {}
@@ -91,18 +101,33 @@ class Child:
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
 
-    async def _listen(self) -> None:
-        with suppress(EOFError, Error):
+    async def _listen(self) -> int:
+        """Returns the exit status."""
+        with suppress(EOFError, Error, DecodeError):
             while True:
                 self._hear(Report.FromString((await self._peer.receive())[0]))
         self.kill()
         self._peer.close()
-        status = await asyncio.to_thread(self._process.wait)
+        assert self._process.stdin
+        self._process.stdin.close()
+        status = await self._reap()
+        if status > 0 and installation.stamp() != INSTALLED:  # It may not have got as far as its first word.
+            self._failure = Unsupported(CHANGED)
         self.on_end(status)
         self._failure = self._failure or ChildEnded(describe_status(status))
         for answer, _ in self._waiting.values():
             if not answer.done():
                 answer.set_exception(self._failure)
+        return status
+
+    async def _reap(self) -> int:
+        began = time.monotonic()
+        while (status := self._process.poll()) is None:
+            if (waited := time.monotonic() - began) > _DYING:
+                log.error("a killed process has not ended; its device may need a reset", child=self.pid)
+                return -signal.SIGKILL
+            await asyncio.sleep(0.001 + waited / 8)
+        return status
 
     def _hear(self, report: Report) -> None:
         if report.HasField("installation") and report.installation != INSTALLED:
@@ -131,6 +156,13 @@ class Child:
                 write("a library printed", child=self.pid, text=text.decode(errors="replace").strip())
         finally:
             transport.close()
+
+
+def _environment() -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("NOTIFY_", "WATCHDOG_"))}
+    if path := environment.get("PYTHONPATH"):  # A child has another working directory.
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
+    return environment | {"OPENBLAS_NUM_THREADS": "1"}
 
 
 def describe_status(status: int) -> str:

@@ -4,8 +4,8 @@ import asyncio
 import itertools
 import secrets
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 from cotile_proto.errors import LimitExceeded
@@ -16,11 +16,14 @@ from cotiled.front.copies import Copy
 from cotiled.front.identity import Identity
 from cotiled.front.workers import Worker
 from cotiled.settings import Settings
-from cotiled.store.cache import Entry
 from cotiled.store.models import Upload
+from cotiled.store.shelf import Lease
 
 #: Sends a reply, with a descriptor that the caller keeps.
 Send = Callable[[Reply, int | None], Awaitable[None]]
+
+#: Each costs the front a descriptor.
+_UPLOADS_KEPT = 256
 
 
 @dataclass
@@ -47,21 +50,26 @@ class Client:
         self.upload: Upload | None = None
         self.uploading = asyncio.Lock()
         #: What it has uploaded and not yet loaded, which a full store must not evict meanwhile.
-        self.uploaded = ExitStack()
-        #: Its latest compiled results, for Fetch.
-        self.results: dict[str, Entry] = {}
+        self._uploaded: deque[Lease] = deque()
 
     def greet(self, hello: Hello) -> None:
         self.greeted, self.name = True, hello.name[:64]
         if len(hello.secret) >= 16:
             self.owner = self.identity.owner(hello.secret)
 
+    def keep_uploaded(self, lease: Lease) -> None:
+        self._uploaded.append(lease)
+        if len(self._uploaded) > _UPLOADS_KEPT:
+            self._uploaded.popleft().close()
+
+    def drop_uploaded(self) -> None:
+        while self._uploaded:
+            self._uploaded.pop().close()
+
     def close_files(self) -> None:
         if self.upload:
             self.upload.close()
-        self.uploaded.close()
-        for entry in self.results.values():
-            entry.close()
+        self.drop_uploaded()
 
 
 class Clients:

@@ -36,11 +36,14 @@ async def carry_out(front: Front, client: Client, request: Request, progress: Ca
         raise Unsupported("the front has no such operation; the daemon may be older than the client")
     if front.stopping.is_set() and name not in ("status", "release", "stop", "fetch"):
         raise Unavailable("the daemon is stopping")
-    with structlog.contextvars.bound_contextvars(client=client.id, request=request.id):
+    with structlog.contextvars.bound_contextvars(
+        client=client.id, client_pid=client.identity.pid, user=client.identity.user, request=request.id
+    ):
         try:
             reply: Reply = await method(getattr(request, name))
         except Error as error:
-            log.info("a request was refused", operation=name, error=type(error).__name__)
+            if name != "release":  # The SDK gives back even a handle whose load failed.
+                log.info("a request was refused", operation=name, error=type(error).__name__)
             raise
         except Exception as error:
             log.error("a request met an internal error", operation=name, exc_info=error)

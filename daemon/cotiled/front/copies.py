@@ -24,6 +24,7 @@ from cotiled.store.cache import Entry
 _STRIKES, _SET_ASIDE = 3, 600.0
 #: Beyond this many copies that nobody holds, the oldest go at once.
 _MOST_IDLE = 64
+_RESTORES = 3
 
 
 class Copy:
@@ -38,7 +39,7 @@ class Copy:
         self.spirv = b""
         #: The worker process that has it loaded.
         self.child: Child | None = None
-        self.loading = False
+        self.loading = 0
         #: The source's files, and the cache entry of each engine: neither may be evicted.
         self.files = ExitStack()
         self.entries: dict[bytes, Entry] = {}
@@ -103,6 +104,8 @@ class Copies:
         starting = asyncio.ensure_future(copy.worker.ready())  # While the entry is checked or compiled.
         starting.add_done_callback(lambda done: done.cancelled() or done.exception())
         child = await self._load_engine(copy, None, progress)
+        if child is not copy.worker.child:
+            raise DeviceLost(f"the worker for {copy.worker.device.name} was replaced")
         copy.child = child
         log.info("loaded", model=copy.source.label, id=copy.id, device=copy.worker.device.name)
         return child
@@ -137,14 +140,17 @@ class Copies:
             return child
 
     async def _send(self, copy: Copy, child: Child, load: LoadEngine) -> None:
-        worker = copy.worker
-        worker.loading += 1
-        copy.loading = True
-        try:
-            await worker.call(child, Order(load=load))
-        finally:
-            worker.loading -= 1
-            copy.loading = False
+        """The worker cannot give a load up, so one that is cancelled is still seen to its end."""
+
+        def ended(done: asyncio.Future[None]) -> None:
+            copy.loading -= 1
+            if not (done.cancelled() or done.exception()) and copy.id not in self.all:
+                copy.worker.tell(Order(unload=copy.id))
+
+        copy.loading += 1
+        loading = asyncio.ensure_future(copy.worker.load(child, Order(load=load)))
+        loading.add_done_callback(ended)
+        await asyncio.shield(loading)
 
     def hear(self, report: Report) -> None:
         """A worker wants an engine, or has evicted one."""
@@ -167,22 +173,33 @@ class Copies:
     def lost(self, worker: Worker, loss: Loss) -> None:
         """The models that are held come back from the cache, in a new worker."""
         for copy in [copy for copy in self.all.values() if copy.worker is worker]:
-            blamed = loss.culprit.model == copy.id if loss.culprit else loss.fault and copy.loading
+            blamed = loss.culprit.model == copy.id if loss.culprit else loss.suspect_loads and copy.loading
             if blamed:
-                self._strikes.setdefault(copy.key, []).append(time.monotonic())
-                log.warning("a model cost a worker", model=copy.source.label, set_aside=self.set_aside(copy))
-            was_loaded = copy.child is not None
+                self._strike(copy, loss)
             copy.drop_engines()
             if not copy.holders:
                 self.unload(copy)
-            elif was_loaded and not self.set_aside(copy):
+            elif copy.record and not self.set_aside(copy):
                 spawn(self._restore(copy))
 
+    def _strike(self, copy: Copy, loss: Loss) -> None:
+        now = time.monotonic()
+        self._strikes = {key: times for key, times in self._strikes.items() if now - times[-1] < _SET_ASIDE}
+        self._strikes.setdefault(copy.key, []).append(now)
+        who = {"client": loss.culprit.client} if loss.culprit else {}
+        log.warning("a model cost a worker", model=copy.source.label, set_aside=self.set_aside(copy), **who)
+
     async def _restore(self, copy: Copy) -> None:
+        if copy.id not in self.all:  # Its last holder left in the meantime.
+            return
         copy.holders += 1
         try:
-            with suppress(Error):  # Whoever asks for it next will try again, and hear why not.
-                await self.load(copy)
+            for _ in range(_RESTORES):
+                with suppress(DeviceLost):  # It may have joined a load that the last worker took with it.
+                    await self.load(copy)
+                    break
+        except Error as error:  # Whoever asks for it next will try again, and hear why not.
+            log.warning("a model did not come back", model=copy.source.label, error=str(error))
         finally:
             self.release(copy)
 

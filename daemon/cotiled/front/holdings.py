@@ -26,8 +26,9 @@ class Holdings:
     async def grant(self, client: Client, handle: int, holding: Holding, progress: Progress = lambda _: None) -> Loaded:
         """Takes over a reference to the holding's copy, also when it fails."""
         copy, handle = holding.copy, handle or next(self._handles)
+        had = handle in client.holdings
         try:
-            if handle not in client.holdings and len(client.holdings) >= (most := self._settings().max_client_handles):
+            if not had and len(client.holdings) >= (most := self._settings().max_client_handles):
                 raise LimitExceeded(f"this client holds {most} models, which is max_client_handles; close some")
             child = await self._copies.load(copy, progress)
             if client.child not in (None, child):
@@ -41,8 +42,8 @@ class Holdings:
                 options=holding.options,
             )
             await copy.worker.call(child, Order(grant=grant))
-            if client.key not in self._clients.by_key:
-                raise Cancelled("the client left")
+            if client.key not in self._clients.by_key or (had and handle not in client.holdings):
+                raise Cancelled("the client has let go of the model")
         except BaseException:
             if handle not in client.holdings:
                 copy.worker.tell(Order(grant=Grant(client=client.id, handle=handle)))

@@ -2,26 +2,27 @@
 
 import asyncio
 import os
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from cotile_proto import options
-from cotile_proto.errors import DeviceLost, Error, InvalidArgument, LimitExceeded, NotFound, PermissionDenied
+from cotile_proto.errors import Cancelled, DeviceLost, Error, InvalidArgument, LimitExceeded, NotFound, PermissionDenied
 from cotile_proto.origins import Origin
 from cotile_proto.text import listed
 from cotile_proto.v1.internal_pb2 import Grant, Order
-from cotile_proto.v1.service_pb2 import LoadRequest, OpenTile, Reply
+from cotile_proto.v1.service_pb2 import Loaded, LoadRequest, OpenTile, Reply
 from cotiled.front.catalog import kind_of
 from cotiled.front.clients import Client, Clients, Holding
 from cotiled.front.copies import Copies, Copy
 from cotiled.front.holdings import Holdings
 from cotiled.front.identity import Identity
 from cotiled.front.sources import Incomplete, Sources, files_of
-from cotiled.front.tasks import spawn
+from cotiled.front.tasks import Progress, spawn
 from cotiled.front.tiles import Tiles
 from cotiled.logs import log
 from cotiled.settings import Settings
@@ -61,7 +62,10 @@ class Names:
         #: Those being loaded at a start or a reload. Whoever asks for one meanwhile waits.
         self.arriving: dict[str, asyncio.Task[None]] = {}
         self._configured: set[str] = set()
-        self._changing: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def _changing(self, name: str) -> asyncio.Lock:
+        return self._locks.setdefault(name, asyncio.Lock())
 
     async def get(self, name: str) -> Named:
         if name not in self.all and name in self.arriving:
@@ -71,6 +75,18 @@ class Names:
         if name in self.failed:
             raise NotFound(f"the model named {name!r} could not be loaded; the daemon's log says why")
         raise NotFound(f"there is no model named {name[:200]!r}; the names are {listed(sorted(self.all))}")
+
+    async def open(self, client: Client, name: str, handle: int, progress: Progress) -> Loaded:
+        former = client.holdings.get(handle)
+        if former and former.name == name and name not in self.all:  # Unloaded, and its holder's worker was lost.
+            former.copy.holders += 1
+            return await self._holdings.grant(client, handle, former, progress)
+        while True:
+            named = await self.get(name)
+            loaded = await self._holdings.grant(client, handle, self.holding(client, named), progress)
+            if self.all.get(name, named) is named:
+                return loaded
+            handle = loaded.handle  # It was replaced meanwhile, before this client was among its followers.
 
     def holding(self, client: Client, named: Named) -> Holding:
         """A reference to the model on the client's own tile."""
@@ -107,7 +123,7 @@ class Names:
         def same(named: Named) -> bool:
             return named.copy.key == copy.key and named.request.serving == request.serving
 
-        async with self._changing[request.name]:
+        async with self._changing(request.name):
             self.check_may_set(identity, request.name, same)
             if request.name in self.all and same(self.all[request.name]):
                 return
@@ -118,26 +134,32 @@ class Names:
 
     async def _set(self, request: LoadRequest, copy: Copy) -> None:
         """The old copy serves each client until that client's handle has moved to the new one."""
-        copy.holders += 1
         former, named = self.all.get(request.name), Named(request, copy)
-        self.all[request.name] = named
         self.failed.pop(request.name, None)
+        if former == named:
+            return
+        copy.holders += 1
+        self.all[request.name] = named
         log.info("named", name=request.name, model=copy.source.label, replaced=former is not None)
-        if former:
-            followers = [
-                self._move(client, handle, named)
-                for client in self._clients.all()
-                for handle, holding in client.holdings.items()
-                if holding.name == request.name
-            ]
-            try:
-                await asyncio.shield(asyncio.gather(*followers))
-            finally:
+        followers = [
+            self._move(client, handle, named)
+            for client in self._clients.all()
+            for handle, holding in client.holdings.items()
+            if holding.name == request.name
+        ]
+        try:
+            await asyncio.shield(asyncio.gather(*followers))
+        finally:
+            if former:
                 self._let_go(former.copy)
 
     async def _move(self, client: Client, handle: int, named: Named) -> None:
+        if handle not in client.holdings:
+            return
         try:
             notice = Reply(loaded=await self._holdings.grant(client, handle, self.holding(client, named)))
+        except (DeviceLost, Cancelled):  # It opens the name again on its next worker, or it has let go.
+            return
         except Error as error:
             notice = Reply(warning=f"{named.request.name!r} was replaced, and this client keeps the old model: {error}")
         spawn(_notify(client, notice))
@@ -150,10 +172,11 @@ class Names:
     async def remove(self, identity: Identity, name: str) -> None:
         if name not in self.failed:
             await self.get(name)
-        async with self._changing[name]:
+        async with self._changing(name):
             self.check_may_set(identity, name)
             self._files.remove(name)
             self._forget(name)
+            log.info("a name was removed", name=name)
 
     def _forget(self, name: str) -> None:
         self.failed.pop(name, None)
@@ -164,23 +187,25 @@ class Names:
         """At a start."""
         for device, request in self._files.read():
             if request.name not in self._settings().models:
-                self._arrive(request.name, self._load(device, request))
+                self._arrive(request.name, partial(self._load, device, request))
         self.configure()
 
     def configure(self) -> None:
         """At a start and at each reload, when the files are read again."""
         models = self._settings().models
         for name in self._configured - models.keys():
+            if arriving := self.arriving.pop(name, None):
+                arriving.cancel()
             self._forget(name)
         self._configured = set(models)
         for name, model in models.items():
-            self._arrive(name, self._load_configured(name, dict(model)))
+            self._arrive(name, partial(self._load_configured, name, dict(model)))
 
-    def _arrive(self, name: str, loading: Any) -> None:
+    def _arrive(self, name: str, load: Callable[[], Awaitable[None]]) -> None:
         async def arrive() -> None:
             try:
-                async with self._changing[name]:
-                    await loading
+                async with self._changing(name):
+                    await load()
             except (Error, Incomplete) as error:
                 self.failed[name] = str(error) if isinstance(error, Error) else "its files have gone from the store"
                 log.error("a named model could not be loaded", name=name, error=self.failed[name])

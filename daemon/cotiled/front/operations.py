@@ -6,8 +6,8 @@ import os
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 
-from cotile_proto import PROTOCOL, __version__, blobs
-from cotile_proto.errors import Error, InvalidArgument, LimitExceeded, NotFound, Unsupported
+from cotile_proto import PROTOCOL, __version__
+from cotile_proto.errors import Error, InvalidArgument, LimitExceeded, Unsupported
 from cotile_proto.shapes import Contract
 from cotile_proto.v1 import service_pb2 as pb
 from cotile_proto.v1.internal_pb2 import Order
@@ -22,9 +22,9 @@ from cotiled.front.status import status
 from cotiled.front.tasks import Progress
 from cotiled.logs import log
 from cotiled.store.models import DamagedSource, Upload
+from cotiled.store.shelf import Lease
 
 _MOST_TARGETS = _MOST_UNITS = 32
-_RESULTS_KEPT = 16
 
 
 class Operations:
@@ -36,7 +36,7 @@ class Operations:
     async def hello(self, hello: pb.Hello) -> Reply:
         client, settings = self._client, self._front.settings
         client.greet(hello)
-        log.debug("a client came", name=client.name, pid=client.identity.pid, version=hello.version[:32])
+        log.debug("a client came", name=client.name, protocol=hello.protocol, version=hello.version[:32])
         welcome = pb.Welcome(protocol=PROTOCOL, version=__version__, pid=os.getpid(), key=client.key)
         welcome.policy.CopyFrom(self._front.policy())
         welcome.credits = settings.max_client_queued
@@ -53,11 +53,11 @@ class Operations:
                     client.upload = Upload(front.sources.store, piece.blob, client.owner, front.settings)
                 if not client.upload or client.upload.blob != piece.blob:
                     raise InvalidArgument("no upload of this file is under way; begin at offset 0")
-                lease = await asyncio.to_thread(client.upload.write, piece.offset, piece.data)
+                lease = await _write(client, client.upload, piece)
                 front.builder.totals.uploaded_bytes += len(piece.data)
                 if not lease:
                     return Reply()
-                client.uploaded.enter_context(lease)
+                client.keep_uploaded(lease)
             except Error:
                 self._end_upload()
                 raise
@@ -72,8 +72,7 @@ class Operations:
     async def load(self, request: pb.LoadRequest) -> Reply:
         front, client = self._front, self._client
         if not request.HasField("source"):
-            holding = front.names.holding(client, await front.names.get(request.name))
-            return Reply(loaded=await front.holdings.grant(client, request.handle, holding, self._progress))
+            return Reply(loaded=await front.names.open(client, request.name, request.handle, self._progress))
         worker = await front.tiles.bind(client, pb.OpenTile())
         if request.program != worker.device.name.startswith("sycl:"):
             runs, others = (
@@ -123,7 +122,7 @@ class Operations:
                         if whole.native:
                             client.identity.require_trust(front.settings, whole.native)
                         sources.append(whole.source)
-                    client.uploaded.close()
+                    client.drop_uploaded()
                     return await use(sources)
             except Incomplete as incomplete:
                 incomplete.need.source = min(len(sources), len(offered) - 1)
@@ -132,7 +131,7 @@ class Operations:
                 if last_try:
                     raise
             except Error:
-                client.uploaded.close()
+                client.drop_uploaded()
                 raise
         raise AssertionError
 
@@ -159,26 +158,13 @@ class Operations:
             entry, cached = await front.builder.entry(
                 Recipe(units, targets, request.options, ship=True), client.owner, self._progress
             )
-            if stale := client.results.pop(entry.key, None):
-                stale.close()
-            if len(client.results) >= _RESULTS_KEPT:
-                client.results.pop(next(iter(client.results))).close()
-            client.results[entry.key] = entry
+            front.builder.results.keep(client.owner, entry)
             return Reply(compiled=pb.Compiled(key=entry.key, record=entry.record, cached=cached))
 
         return await self._with_sources([unit.source for unit in request.units], False, build)
 
     async def fetch(self, request: pb.FetchRequest) -> Reply:
-        entry = self._client.results.get(request.key)
-        if entry is None or request.name not in entry.record.files:
-            raise NotFound("this client has no such compiled result, or the result no such file; compile it again")
-
-        def read() -> bytes:
-            with open(entry.files / request.name, "rb") as file:
-                file.seek(min(request.offset, entry.record.files[request.name].size))
-                return file.read(blobs.CHUNK_BYTES)
-
-        return Reply(fetched=pb.Chunk(data=await asyncio.to_thread(read)))
+        return Reply(fetched=pb.Chunk(data=await self._front.builder.results.fetch(self._client.owner, request)))
 
     async def output_shapes(self, request: pb.ShapesRequest) -> Reply:
         if request.name:
@@ -230,5 +216,25 @@ class Operations:
 
     async def stop(self, _: pb.StopRequest) -> Reply:
         self._client.identity.require_administrator(self._front.settings, "stopping the daemon")
+        log.info("a stop was asked for")
         self._front.stopping.set()
         return Reply()
+
+
+async def _write(client: Client, upload: Upload, piece: pb.UploadRequest) -> Lease | None:
+    """The thread has the upload to itself until it is done, even if the client leaves meanwhile."""
+
+    def abandon(written: asyncio.Future[Lease | None]) -> None:
+        upload.close()
+        if not written.exception() and (lease := written.result()):
+            lease.close()
+
+    client.upload = None
+    writing = asyncio.get_running_loop().run_in_executor(None, upload.write, piece.offset, piece.data)
+    try:
+        lease = await asyncio.shield(writing)
+    except BaseException:
+        writing.add_done_callback(abandon)
+        raise
+    client.upload = upload
+    return lease

@@ -39,13 +39,13 @@ class Service:
     def __init__(self, settings: Settings, read_settings: Callable[[], Settings]) -> None:
         #: As last read, without what `cotile policy` has changed since.
         self._read, self._read_settings = settings, read_settings
+        self._grace: asyncio.Timeout | None = None
 
     async def run(self) -> None:
         settings, loop = self._read, asyncio.get_running_loop()
         self._front = front = Front(settings)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, front.stopping.set)
-        loop.add_signal_handler(signal.SIGHUP, self._reload)
+        loop.add_signal_handler(signal.SIGTERM, front.stopping.set)
+        loop.add_signal_handler(signal.SIGINT, self._interrupt)
         for folder in {settings.cache_dir, settings.state_dir}:
             try:
                 Path(folder).mkdir(parents=True, exist_ok=True)
@@ -58,11 +58,12 @@ class Service:
 
             serve_metrics(front)
         self._grpc = GrpcServer(front)
+        front.names.restore()  # Before anyone can ask for one of them.
+        loop.add_signal_handler(signal.SIGHUP, self._reload)
         # The direct socket comes first: a client that finds only the gRPC one takes it for forwarded.
         self._direct = DirectServer(front, places.direct_socket(settings.socket))
         await self._grpc.start()
         sockets.open_up(settings)
-        front.names.restore()
         notify("READY=1", "STATUS=Serving")
         log.info(
             "serving",
@@ -98,8 +99,17 @@ class Service:
             elif 0 < front.settings.idle_exit < now - max(last_busy, front.clients.last_came):
                 front.stopping.set()
 
+    def _interrupt(self) -> None:
+        """A second Ctrl-C does not wait for the work in flight."""
+        self._front.stopping.set()
+        if self._grace:
+            with suppress(RuntimeError):  # The wait is over.
+                self._grace.reschedule(0)
+
     def _reload(self) -> None:
         front = self._front
+        if front.stopping.is_set():
+            return
         notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
         try:
             read = self._read_settings()
@@ -128,23 +138,23 @@ class Service:
         notify("STOPPING=1", "STATUS=Finishing the work in flight")
         log.info("stopping")
         self._direct.stop_accepting()
-        await grpc.health.enter_graceful_shutdown()
+        await grpc.give_notice()
         closing = spawn(grpc.server.stop(front.settings.stop_timeout + 10))
         workers = front.tiles.workers.values()
         try:
-            async with asyncio.timeout(front.settings.stop_timeout):
+            async with asyncio.timeout(front.settings.stop_timeout) as self._grace:
                 while front.in_flight:
                     await asyncio.sleep(0.01)
                 for arriving in front.names.arriving.values():
                     arriving.cancel()
                 await asyncio.gather(*(worker.stop(drain=True) for worker in workers))
         except TimeoutError:
-            log.warning("work was still in flight at stop_timeout, and is abandoned")
+            log.warning("work in flight is abandoned")
             await asyncio.gather(*(worker.stop() for worker in workers))
         jobs = list(front.jobs.children)
         for job in jobs:
             job.kill()
-        await grpc.cotile.end_streams()
+        await grpc.end_streams()
         await asyncio.wait([closing, *(job.ended for job in jobs)], timeout=1)
         await grpc.server.stop(0)
         log.info("stopped")

@@ -30,9 +30,9 @@ def claimed(settings: Settings) -> Iterator[None]:
     try:
         if settings.socket == places.user_socket():
             places.make_private_folder(str(folder))
-        elif not folder.exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            folder.chmod(0o755 if settings.socket_mode & 0o077 else 0o700)
+        for missing in reversed([path for path in (folder, *folder.parents) if not path.exists()]):
+            missing.mkdir(exist_ok=True)
+            missing.chmod(0o755 if settings.socket_mode & 0o077 else 0o700)
         lock = os.open(settings.socket + ".lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     except OSError as error:
         raise InvalidArgument(f"socket: {folder} cannot be used: {error.strerror}") from None

@@ -1,6 +1,7 @@
 """The asyncio habits that the front needs everywhere."""
 
 import asyncio
+import contextvars
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Generic, TypeVar
 
@@ -13,14 +14,17 @@ _running: set[asyncio.Task[Any]] = set()
 
 
 def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """Starts work that nobody awaits. It is kept alive, and a failure is logged."""
+    """Starts work that nobody awaits. It is kept alive, and a failure is logged.
+
+    It may outlive the request that started it, so its log events do not carry that request.
+    """
 
     def ended(task: asyncio.Task[T]) -> None:
         _running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("a task failed", exc_info=error)
 
-    task = asyncio.create_task(work)
+    task = asyncio.create_task(work, context=contextvars.Context())
     _running.add(task)
     task.add_done_callback(ended)
     return task
@@ -32,7 +36,8 @@ class Once(Generic[T]):
     def __init__(self, release: Callable[[T], object] = lambda _: None) -> None:
         """`release` gets each result when every caller has had it."""
         self._release = release
-        self._flights: dict[Hashable, tuple[asyncio.Task[T], list[Progress]]] = {}
+        #: The work, its callers, and its latest stage.
+        self._flights: dict[Hashable, tuple[asyncio.Task[T], list[Progress], list[str]]] = {}
 
     async def do(
         self,
@@ -42,11 +47,17 @@ class Once(Generic[T]):
     ) -> T:
         if key not in self._flights or self._flights[key][0].done():
             listeners: list[Progress] = []
-            self._flights[key] = (
-                asyncio.create_task(work(lambda stage: [tell(stage) for tell in listeners])),
-                listeners,
-            )
-        flight = task, callers = self._flights[key]
+            stages: list[str] = []
+
+            def tell_all(stage: str) -> None:
+                stages[:] = [stage]
+                for tell in listeners:
+                    tell(stage)
+
+            self._flights[key] = asyncio.create_task(work(tell_all)), listeners, stages
+        flight = task, callers, latest = self._flights[key]
+        for stage in latest:
+            progress(stage)
         callers.append(progress)
         try:
             return await asyncio.shield(task)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from cotile_proto.errors import DeviceLost, Error
+from cotile_proto.errors import DeviceLost, Error, Unsupported
 from cotile_proto.v1.internal_pb2 import Figures, Order, Report, Trial
 from cotile_proto.v1.model_pb2 import Device
 from cotiled.child import CONTEXT_LOST
@@ -25,12 +25,15 @@ _LONGEST_BACK_OFF = 2.0
 _TOO_MANY_KILLS = 5
 #: A worker that a signal has stopped is given this long to be continued.
 _STOPPED_GRACE = 2.0
+#: After this many crashes in a row while opening the device, callers get an error and not a longer wait.
+_FALSE_STARTS = 3
+_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 
 
 class Loss(NamedTuple):
     how: str
-    #: Whether the worker died of what it was running, not at someone's hand.
-    fault: bool
+    #: Whether a load that was under way may be the cause: it was no kill from outside, and no run's hang.
+    suspect_loads: bool
     #: The retry that it was running alone, if that is to blame.
     culprit: Trial | None
 
@@ -44,13 +47,14 @@ class Worker:
         self.child: Child | None = None
         self.figures = Figures()
         self.restarts = 0
-        #: Loads under way. Some drivers hold the GIL while they load, so silence then is no hang.
-        self.loading = 0
+        #: When each load under way began. Some drivers hold the GIL while they load, so silence then is no hang.
+        self._loads: list[float] = []
         self._starting: Once[Child] = Once()
         self._trial = Trial()
         self._heard = self._started = self._not_before = 0.0
-        self._quick_deaths = 0
-        self._killed_for: tuple[str, bool] | None = None
+        self._quick_deaths = self._false_starts = 0
+        #: How the watchdog found it, and whether to suspect the retry and the loads that were under way.
+        self._killed_for: tuple[str, bool, bool] | None = None
 
     async def ready(self) -> Child:
         return self.child or await self._starting.do(None, self._start)
@@ -67,14 +71,21 @@ class Worker:
                 if _is_stopped(child.pid) or time.monotonic() - self._started > 4 * settings.worker_timeout:
                     child.kill()
             opening.result()
+            if child.ended.done():
+                raise ChildEnded(describe_status(child.ended.result()))
         except BaseException as error:
             opening.cancel()
             child.kill()
             self._back_off()
-            if isinstance(error, ChildEnded):
-                raise DeviceLost(f"the worker for {self.device.name} {error} while it started") from None
-            raise
-        child.on_end = self._ended
+            if not isinstance(error, ChildEnded):
+                raise
+            how = f"the worker for {self.device.name} {error} while it started"
+            log.error("a worker did not start", device=self.device.name, how=str(error))
+            self._false_starts += child.ended.result() not in _FROM_OUTSIDE
+            if self._false_starts >= _FALSE_STARTS:
+                raise Unsupported(f"{how}, {self._false_starts} times in a row; see the daemon's log") from None
+            raise DeviceLost(how) from None
+        child.on_end, self._false_starts = self._ended, 0
         self.child, self._heard = child, time.monotonic()
         log.info("a worker started", device=self.device.name, pid=child.pid)
         if self._settings() is not settings:
@@ -86,6 +97,14 @@ class Worker:
             return await child.call(order, fd)
         except ChildEnded as ended:
             raise DeviceLost(f"the worker for {self.device.name} {ended}") from None
+
+    async def load(self, child: Child, order: Order) -> None:
+        self._loads.append(began := time.monotonic())
+        try:
+            await self.call(child, order)
+        finally:
+            self._loads.remove(began)
+            self._heard = time.monotonic()
 
     def tell(self, order: Order) -> None:
         if self.child:
@@ -109,34 +128,33 @@ class Worker:
             return
         settings, silence = self._settings(), now - self._heard
         if silence > _STOPPED_GRACE and _is_stopped(self.child.pid):
-            self._kill("was stopped by a signal", fault=False)
-        elif silence > (settings.compile_timeout if self.loading else settings.worker_timeout):
-            self._kill(f"hung: it was silent for {silence:.0f} s", fault=True)
+            self._kill("was stopped by a signal")
+        elif self._loads and now - self._loads[0] > settings.compile_timeout:
+            self._kill(f"hung: a load passed compile_timeout ({settings.compile_timeout:g} s)", loads=True)
+        elif silence > settings.worker_timeout and not self._loads:
+            self._kill(f"hung: it was silent for worker_timeout ({settings.worker_timeout:g} s)", trial=True)
         elif self.figures.longest_seconds > settings.submission_timeout:
-            self._kill(
-                f"hung: a submission passed submission_timeout ({settings.submission_timeout:g} s)",
-                fault=True,
-            )
+            self._kill(f"hung: a submission passed submission_timeout ({settings.submission_timeout:g} s)", trial=True)
 
     def excuse_silence(self, now: float) -> None:
         """The front itself was held up, and has yet to read what the worker said meanwhile."""
         self._heard = now
 
-    def _kill(self, how: str, *, fault: bool) -> None:
+    def _kill(self, how: str, *, trial: bool = False, loads: bool = False) -> None:
         if self.child:
-            self._killed_for = how, fault
+            self._killed_for = self._killed_for or (how, trial, loads)
             self.child.kill()
 
     def _ended(self, status: int) -> None:
-        outside = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+        crashed = status not in _FROM_OUTSIDE
         how = "lost its driver context" if status == CONTEXT_LOST else describe_status(status)
-        how, fault = self._killed_for or (how, not outside)
-        blamed = self._trial.client and (fault or self._trial.retries >= _TOO_MANY_KILLS)
+        how, trial, loads = self._killed_for or (how, crashed, crashed)
+        blamed = self._trial.client and (trial or self._trial.retries >= _TOO_MANY_KILLS)
         log.error("a worker was lost", device=self.device.name, how=how)
         self.child, self.figures = None, Figures()
         self.restarts += 1
         self._back_off()
-        self.on_loss(Loss(f"the worker for {self.device.name} {how}", fault, self._trial if blamed else None))
+        self.on_loss(Loss(f"the worker for {self.device.name} {how}", loads, self._trial if blamed else None))
 
     def _back_off(self) -> None:
         now = time.monotonic()
