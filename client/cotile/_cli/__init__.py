@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from cotile._cli import admin, compiling, models, reports
+from cotile._cli import admin, compiling, doctor, execute, models, reports, top, units
 from cotile._cli.common import complain
 from cotile_proto import __version__
 from cotile_proto.errors import Error
@@ -13,15 +13,19 @@ from cotile_proto.errors import Error
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (
     reports.status,
+    top.top,
     reports.devices,
+    doctor.doctor,
     models.run,
     models.load,
     models.unload,
     compiling.compile,
     admin.policy,
     admin.stop,
+    units.systemd,
 ):
     app.command()(_command)
+app.command("exec", context_settings=execute.SETTINGS)(execute.execute)
 app.add_typer(admin.cache, name="cache")
 
 

@@ -58,22 +58,29 @@ def compile_options(given: Iterable[str] | None, bounds: Iterable[str] | None) -
     return result
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
-    """A column whose heading ends in ">" is aligned right. No cell is read as markup."""
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, fold: bool = True) -> "Table":
+    """A column whose heading ends in ">" is aligned right. No cell is read as markup.
+
+    A cell that does not fit takes more lines, or without `fold` is cut.
+    """
     from rich.table import Table
     from rich.text import Text
 
     result = Table(box=None, pad_edge=False, header_style="bold")
     for column in columns:
-        result.add_column(column.rstrip(">"), justify="right" if column.endswith(">") else "left", overflow="fold")
+        right = column.endswith(">")
+        result.add_column(column.rstrip(">"), justify="right" if right else "left", no_wrap=right)
     for row in rows:
-        result.add_row(*(Text(printable("-" if cell in (None, "") else str(cell))) for cell in row))
+        texts = [printable("-" if cell in (None, "") else str(cell)) for cell in row]
+        result.add_row(*(Text(text, overflow="fold" if fold else "ellipsis", no_wrap=not fold) for text in texts))
     return result
 
 
 def show(*parts: "str | Table") -> None:
     from rich.console import Console
 
-    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
-    for part in parts:
-        console.print(printable(part) if isinstance(part, str) else part, soft_wrap=isinstance(part, str))
+    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
+    with console.capture() as capture:
+        for part in parts:
+            console.print(printable(part) if isinstance(part, str) else part, soft_wrap=isinstance(part, str))
+    print("\n".join(line.rstrip() for line in capture.get().splitlines()))

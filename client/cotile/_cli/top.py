@@ -1,0 +1,162 @@
+"""`cotile top`. Its rates are the differences between two of the daemon's status reports."""
+
+import itertools
+import math
+import os
+import select
+import sys
+import termios
+import time
+import tty
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import cotile
+from cotile._cli.common import Address, running, show, table
+from cotile._cli.reports import describe_policy, model_name
+from cotile_proto.text import format_size, printable
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+Report = dict[str, Any]
+
+_RATES = ("QUEUED>", "REQ/S>", "BUSY>", "MEAN>")
+
+
+def top(
+    interval: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds between updates.")] = 1.0,
+    once: Annotated[bool, typer.Option("--once", help="Print one interval and exit, as in a pipe.")] = False,
+    address: Address = None,
+) -> None:
+    """Watch devices, clients and models live. q quits."""
+    with running(address) as client:
+        before = client.status()
+        if once or not sys.stdout.isatty():
+            time.sleep(interval)
+            show(*frame(before, client.status()))
+        else:
+            with suppress(KeyboardInterrupt):
+                _watch(client, before, interval)
+
+
+def _watch(client: cotile.Client, before: Report, interval: float) -> None:
+    from rich.console import Group
+    from rich.live import Live
+    from rich.text import Text
+
+    with _keys() as quits, Live(screen=True, auto_refresh=False) as live:
+        while True:
+            try:
+                now = client.status()
+                parts, before = frame(before, now, live.console.height), now
+            except cotile.Unavailable as error:
+                parts = [f"waiting for the daemon: {error}"]
+            lines = (Text(printable(p), no_wrap=True, overflow="ellipsis") if isinstance(p, str) else p for p in parts)
+            live.update(Group(*lines), refresh=True)
+            if quits(interval):
+                return
+
+
+@contextmanager
+def _keys() -> Iterator[Callable[[float], bool]]:
+    """Gives a function that waits for a key, and says whether it was q."""
+    if not sys.stdin.isatty():
+        yield lambda seconds: bool(select.select([], [], [], seconds)[0])
+        return
+    mode = termios.tcgetattr(0)
+    try:
+        tty.setcbreak(0)
+        yield lambda seconds: bool(select.select([0], [], [], seconds)[0]) and os.read(0, 1) in b"qQ"
+    finally:
+        with suppress(termios.error):  # The terminal has gone.
+            termios.tcsetattr(0, termios.TCSADRAIN, mode)
+
+
+def frame(before: Report, now: Report, height: int = 1 << 30) -> "list[str | Table]":
+    """The busiest clients and models come first, and as many as fit."""
+    seconds = now["uptime_seconds"] - before["uptime_seconds"]
+    if seconds <= 0 or before["pid"] != now["pid"]:
+        before, seconds = now, 1.0
+
+    def changes(kind: str, key: str) -> list[tuple[Report, Report]]:
+        earlier = {entry[key]: entry for entry in before[kind]}
+        pairs = [(entry, _since(earlier.get(entry[key]), entry)) for entry in now[kind]]
+        return sorted(pairs, key=lambda pair: -pair[1]["device_seconds"]) if key == "id" else pairs
+
+    def rates(entry: Report, change: Report) -> tuple[object, ...]:
+        count = change["requests"]
+        busy, mean = change["device_seconds"] / seconds, change["latency_seconds"] / count if count else None
+        return entry["usage"]["queued"], f"{count / seconds:.0f}", f"{busy:.0%}", _duration(mean)
+
+    devices = [
+        (d["name"], d["worker_pid"], *rates(d, change), _p99(change["histogram"]), _held(d), d["restarts"])
+        for d, change in changes("devices", "name")
+    ]
+    clients = [
+        (c["name"], c["pid"], c["device"], *rates(c, change), _held(c), c["usage"]["failures"])
+        for c, change in changes("clients", "id")
+    ]
+    models = [
+        (model_name(m), m["device"], m["clients"], *rates(m, change), m["usage"]["failures"])
+        for m, change in changes("models", "id") + changes("programs", "id")
+    ]
+    memory, up = now["memory"], int(now["uptime_seconds"])
+    parts: list[str | Table] = [
+        f"cotiled {now['version']}, pid {now['pid']}, up {up // 3600}:{up // 60 % 60:02}:{up % 60:02}; "
+        + describe_policy(now["policy"]),
+        f"clients {len(clients)}, models {len(models)}, compiling {now['totals']['compiling']}; memory "
+        f"{format_size(memory['resident_bytes'])} resident, {format_size(memory['allocated_bytes'])} in buffers",
+        *(f"warning: {warning}" for warning in now["warnings"]),
+        "",
+    ]
+    room = height - len(parts) - len(devices) - 5
+    parts.append(table(("DEVICE", "WORKER>", *_RATES, "P99>", "MEMORY>", "RESTARTS>"), devices, fold=False))
+    for_clients = max(room // 2, room - len(models))
+    for columns, rows, most in (
+        (("CLIENT", "PID>", "DEVICE", *_RATES, "MEMORY>", "FAILED>"), clients, for_clients),
+        (("MODEL", "DEVICE", "CLIENTS>", *_RATES, "FAILED>"), models, room - min(for_clients, len(clients))),
+    ):
+        shown = rows if len(rows) <= most else rows[: max(most - 1, 0)]
+        parts += ["", table(columns, [(_short(row[0]), *row[1:]) for row in shown], fold=False)]
+        if len(shown) < len(rows):
+            parts.append(f"and {len(rows) - len(shown)} more")
+    return parts
+
+
+def _since(before: Report | None, now: Report) -> Report:
+    """The counts begin again with each worker."""
+    if not before or before.get("restarts") != now.get("restarts"):
+        return {**now["usage"], "histogram": now.get("latency_histogram", [])}
+    if before["usage"]["requests"] > now["usage"]["requests"]:
+        return _since(None, now)
+    buckets = itertools.zip_longest(now.get("latency_histogram", []), before.get("latency_histogram", []), fillvalue=0)
+    change = {name: count - before["usage"][name] for name, count in now["usage"].items()}
+    return change | {"histogram": [later - earlier for later, earlier in buckets]}
+
+
+def _p99(histogram: list[int]) -> str | None:
+    if not (rank := math.ceil(0.99 * sum(histogram))):
+        return None
+    bucket = next(index for index, count in enumerate(itertools.accumulate(histogram)) if count >= rank)
+    return f"<{_duration(2**bucket / 1e6)}"
+
+
+def _duration(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    size, unit = (seconds, "s") if seconds >= 1 else (seconds * 1e3, "ms") if seconds >= 1e-3 else (seconds * 1e6, "us")
+    return f"{size:.{size < 10:d}f}{unit}"
+
+
+def _held(entry: Report) -> str:
+    return format_size(entry["memory"]["allocated_bytes"] + entry["memory"]["shared_bytes"])
+
+
+def _short(name: object) -> str:
+    """So that one long name does not squeeze the figures out."""
+    text = printable(str(name))
+    return text if len(text) <= 20 else text[:17] + "..."
