@@ -2,7 +2,6 @@
 
 import hmac
 import os
-from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
 import grpc
@@ -42,12 +41,12 @@ async def abort(context: Context, error: BaseException) -> NoReturn:
     raise AssertionError
 
 
-def parse(kind: type[M], message: bytes | None) -> M:
+def parse(kind: type[M], message: bytes) -> M:
     """Not left to gRPC, which would answer UNKNOWN and print a traceback."""
-    if message is not None:
-        with suppress(DecodeError):
-            return kind.FromString(message)
-    raise InvalidArgument(f"that was no {kind.__name__}")
+    try:
+        return kind.FromString(message)
+    except DecodeError:
+        raise InvalidArgument(f"that was no {kind.__name__}") from None
 
 
 class Callers:

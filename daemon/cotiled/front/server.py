@@ -4,10 +4,10 @@ import asyncio
 from pathlib import Path
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from cotile_proto.errors import InvalidArgument
+from cotiled.front import health
 from cotiled.front.callers import Callers
 from cotiled.front.front import Front
 from cotiled.front.inference import service as inference
@@ -21,11 +21,12 @@ class GrpcServer:
     def __init__(self, front: Front) -> None:
         self._front, settings = front, front.settings
         self.callers = Callers(front)
-        self.cotile = CotileService(front, self.callers)
+        self._cotile = CotileService(front, self.callers)
         self._inference = inference.InferenceService(front, self.callers)
-        self.health = health.aio.HealthServicer()
+        services = [SERVICE.full_name, inference.SERVICE.full_name]
+        self._health = health.Health(services)
         self.server = grpc.aio.server(
-            handlers=[self._inference.handler(), self.cotile.handler()],
+            handlers=[self._inference.handler(), self._cotile.handler(), self._health.handler()],
             options=[
                 ("grpc.max_receive_message_length", settings.max_message),
                 ("grpc.max_send_message_length", -1),
@@ -38,15 +39,11 @@ class GrpcServer:
                 ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
             ],
         )
-        self._services = [SERVICE.full_name, inference.SERVICE.full_name]
-        health_pb2_grpc.add_HealthServicer_to_server(self.health, self.server)
-        reflection.enable_server_reflection(
-            [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server
-        )
+        reflection.enable_server_reflection([*services, health.SERVICE.full_name, reflection.SERVICE_NAME], self.server)
 
     async def start(self) -> None:
         settings = self._front.settings
-        self.server.add_insecure_port(f"unix:{settings.socket}")
+        self.server.add_insecure_port("unix:" + settings.socket.replace("%", "%25"))  # gRPC decodes it as a URI.
         if settings.listen:
             try:
                 if settings.tls_cert:
@@ -65,27 +62,25 @@ class GrpcServer:
                 port=port,
                 tls=bool(settings.tls_cert),
             )
-        for service in ("", SERVICE.full_name):
-            await self.health.set(service, health_pb2.HealthCheckResponse.SERVING)
-        await self.health.set(inference.SERVICE.full_name, health_pb2.HealthCheckResponse.NOT_SERVING)
-        await self.server.start()
+        self._health.serve("", SERVICE.full_name)
         spawn(self._announce_models())
+        await self.server.start()
 
     async def _announce_models(self) -> None:
         """A balancer should send nothing here until the named models have come back."""
-        await asyncio.sleep(0)  # They begin to load as soon as `start` has returned.
         while arriving := list(self._front.names.arriving.values()):
             await asyncio.wait(arriving)
-        await self.health.set(inference.SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
+        self._health.serve(inference.SERVICE.full_name)
 
     async def give_notice(self) -> None:
         """Reports NOT_SERVING, and serves inference on until the balancers have had stop_notice to see that."""
-        await self.health.enter_graceful_shutdown()
-        await asyncio.sleep(getattr(self._front.settings, "stop_notice", 0))
+        self._health.stop()
+        await asyncio.sleep(self._front.settings.stop_notice)
         self._inference.close()
 
     async def end_streams(self) -> None:
-        await self.cotile.end_streams()
+        await self._cotile.end_streams()
+        await self._inference.end_streams()
 
 
 def _credentials(settings: Settings) -> grpc.ServerCredentials:

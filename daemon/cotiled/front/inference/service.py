@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -45,7 +46,8 @@ class InferenceService:
         self._front, self._callers = front, callers
         self._seats, self._descriptions = Seats(front), Descriptions(front)
         self._closed = False
-        self._readers: set[asyncio.Task[None]] = set()
+        #: For each stream, the task that reads it and the one that writes it.
+        self._streams: dict[asyncio.Task[None], asyncio.Task[None]] = {}
 
     def handler(self) -> grpc.GenericRpcHandler:
         calls = {name: partial(_refuse, why) for name, why in _REFUSED.items()}
@@ -61,8 +63,15 @@ class InferenceService:
     def close(self) -> None:
         """Takes no more requests. A stream answers those that it has read, and ends."""
         self._closed = True
-        for reader in self._readers:
+        for reader in self._streams:
             reader.cancel()
+
+    async def end_streams(self) -> None:
+        """After the last run: gives the callers a moment to read their answers."""
+        if self._streams:
+            await asyncio.wait(self._streams.values(), timeout=5)
+        for writer in self._streams.values():
+            writer.cancel()
 
     def _describing(self, call: str, kind: Any) -> Callable[[bytes, Context], Awaitable[bytes]]:
         async def serve(message: bytes, context: Context) -> Any:
@@ -112,17 +121,21 @@ class InferenceService:
                 answers.put_nowait(spawn(self._stream_answer(message, identity, peer)))
                 await window.acquire()
 
-        self._readers.add(reader := spawn(read()))
+        async def write() -> None:
+            with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # The caller has gone.
+                while answer := await answers.get():
+                    await context.write(await answer)
+                    window.release()
+
+        reader, writer = spawn(read()), spawn(write())
         reader.add_done_callback(lambda _: answers.put_nowait(None))
+        self._streams[reader] = writer
         try:
-            while answer := await answers.get():
-                await context.write(await answer)
-                window.release()
-        except (grpc.aio.BaseError, asyncio.InvalidStateError):  # The caller has gone.
-            return
+            await asyncio.wait([writer])
         finally:
-            self._readers.discard(reader)
+            del self._streams[reader]
             reader.cancel()
+            writer.cancel()
             while not answers.empty():
                 if answer := answers.get_nowait():
                     answer.cancel()

@@ -1,0 +1,62 @@
+"""Two daemons behind HAProxy, with the example's configuration."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tritonclient.grpc as triton
+
+from tests import models
+from tests.daemon import until
+
+HAPROXY = shutil.which("haproxy") or shutil.which("haproxy", path="/usr/sbin")
+
+
+@pytest.mark.skipif(not HAPROXY, reason="haproxy is not installed")
+def test_no_request_fails_while_one_of_two_daemons_stops_and_comes_back(start):
+    one, two = (start("--listen", "127.0.0.1:0", "--stop-notice", "3s") for _ in range(2))
+    addresses = {}
+    for amount, (key, daemon) in enumerate({"ONE": one, "TWO": two}.items(), 1):
+        addresses[key] = f"127.0.0.1:{daemon.events('listening on TCP')[0]['port']}"
+        with daemon.connect() as client:
+            client.load(models.add(amount), "add")  # So each answer tells who gave it.
+    answers, done = Counter(), threading.Event()
+
+    def call(address):
+        with triton.InferenceServerClient(address) as server:
+            x = triton.InferInput("x", [1], "FP32").set_data_from_numpy(np.zeros(1, np.float32))
+            while not done.wait(0.01):
+                answers[server.infer("add", [x], client_timeout=60).as_numpy("y").item()] += 1
+
+    def wait_for_more_from(amount):
+        enough = answers[amount] + 20
+        until(lambda: answers[amount] > enough or any(caller.done() for caller in callers))
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(4) as pool:
+        command = [HAPROXY, "-db", "-f", Path(__file__).parents[1] / "examples/haproxy.cfg"]
+        environment = os.environ | addresses | {"FRONT": f"fd@{listener.fileno()}"}
+        proxy = subprocess.Popen(command, env=environment, pass_fds=[listener.fileno()])
+        callers = [pool.submit(call, f"127.0.0.1:{listener.getsockname()[1]}") for _ in range(4)]
+        try:
+            wait_for_more_from(1)
+            wait_for_more_from(2)
+            assert one.stop(signal.SIGTERM) == 0
+            wait_for_more_from(2)
+            one.flags += ["--listen", addresses["ONE"]]
+            one.start()
+            wait_for_more_from(1)
+        finally:
+            done.set()
+            errors = [caller.exception() for caller in callers]
+            proxy.kill()
+            proxy.wait()
+    assert errors == [None] * 4
+    assert answers.keys() == {1, 2}
