@@ -2,7 +2,8 @@
 
 import asyncio
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 
 import structlog
 
@@ -36,19 +37,26 @@ async def carry_out(front: Front, client: Client, request: Request, progress: Ca
         raise Unsupported("the front has no such operation; the daemon may be older than the client")
     if front.stopping.is_set() and name not in ("status", "release", "stop", "fetch"):
         raise Unavailable("the daemon is stopping")
+    with _logged(client, request.id, name):
+        reply: Reply = await method(getattr(request, name))
+    return reply
+
+
+@contextmanager
+def _logged(client: Client, request: int, operation: str) -> Iterator[None]:
+    """Within it, log events carry the client and the request."""
     with structlog.contextvars.bound_contextvars(
-        client=client.id, client_pid=client.identity.pid, user=client.identity.user, request=request.id
+        client=client.id, client_pid=client.identity.pid, user=client.identity.user, request=request
     ):
         try:
-            reply: Reply = await method(getattr(request, name))
+            yield
         except Error as error:
-            if name != "release":  # The SDK gives back even a handle whose load failed.
-                log.info("a request was refused", operation=name, error=type(error).__name__)
+            if operation != "release":  # The SDK gives back even a handle whose load failed.
+                log.info("a request was refused", operation=operation, error=type(error).__name__)
             raise
         except Exception as error:
-            log.error("a request met an internal error", operation=name, exc_info=error)
+            log.error("a request met an internal error", operation=operation, exc_info=error)
             raise
-    return reply
 
 
 class Conversation:
@@ -96,7 +104,8 @@ class Conversation:
                 if not (self._client.greeted or request.HasField("hello")):
                     raise InvalidArgument("the first request must be a Hello")
                 if request.HasField("open_tile"):
-                    await self._open_tile(request.id, request.open_tile)
+                    with _logged(self._client, request.id, "open_tile"):
+                        await self._open_tile(request.id, request.open_tile)
                     return
                 reply = await carry_out(self._front, self._client, request, progress)
         except asyncio.CancelledError:
