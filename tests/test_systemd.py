@@ -1,6 +1,7 @@
 """The units, as `cotile systemd` installs them into a temporary root. No service manager is involved."""
 
 import os
+import queue
 import re
 import shlex
 import shutil
@@ -10,6 +11,7 @@ import stat
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,7 @@ import cotile
 from cotile_proto import places
 from cotiled import configuration
 from tests import models
+from tests.daemon import until
 
 SHIPPED = Path(__file__).parents[1] / "systemd"
 SYSTEM, TEMPLATE = "etc/systemd/system/cotiled.service", "etc/systemd/system/cotiled@.service"
@@ -142,11 +145,16 @@ def test_the_units_command_serves_unprivileged_and_tells_systemd_how_it_is(root,
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(address := f"{root}/notify-{mode}{instance}")
         os.chmod(address, 0o666)
-        manager.settimeout(60)
+        heard = queue.SimpleQueue()
+
+        def listen():  # At once, as systemd does: the socket holds only a few messages.
+            while message := manager.recv(4096):
+                heard.put(message.decode().splitlines())
 
         def hear(wanted):
-            while wanted not in manager.recv(4096).decode().splitlines():
-                pass
+            until(lambda: any(line.startswith(wanted) for _ in range(heard.qsize()) for line in heard.get()), 60)
+
+        (listener := threading.Thread(target=listen)).start()
 
         environment |= {"NOTIFY_SOCKET": address, "WATCHDOG_USEC": "600000"}
         daemon = subprocess.Popen(wrapper, env=environment, cwd="/")
@@ -168,3 +176,5 @@ def test_the_units_command_serves_unprivileged_and_tells_systemd_how_it_is(root,
         finally:
             daemon.kill()
             daemon.wait()
+            manager.shutdown(socket.SHUT_RD)
+            listener.join()

@@ -54,7 +54,7 @@ def _watch(client: cotile.Client, before: Report, interval: float) -> None:
                 now = client.status()
                 parts, before = frame(before, now, live.console.height), now
             except cotile.Unavailable as error:
-                parts = [f"waiting for the daemon: {error}"]
+                parts = ["waiting for the daemon", str(error)]
             lines = (Text(printable(p), no_wrap=True, overflow="ellipsis") if isinstance(p, str) else p for p in parts)
             live.update(Group(*lines), refresh=True)
             if quits(interval):
@@ -108,7 +108,7 @@ def frame(before: Report, now: Report, height: int = 1 << 30) -> "list[str | Tab
     parts: list[str | Table] = [
         f"cotiled {now['version']}, pid {now['pid']}, up {up // 3600}:{up // 60 % 60:02}:{up % 60:02}; "
         + describe_policy(now["policy"]),
-        f"clients {len(clients)}, models {len(models)}, compiling {now['totals']['compiling']}; memory "
+        f"clients {len(clients)}, models {len(models)}, compiling {now['totals']['compiling']}; "
         f"{format_size(memory['resident_bytes'])} resident, {format_size(memory['allocated_bytes'])} in buffers",
         *(f"warning: {warning}" for warning in now["warnings"]),
         "",
