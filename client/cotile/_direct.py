@@ -1,6 +1,7 @@
 """The direct road: one socket to the front, and one to the worker."""
 
 import os
+import select
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -29,6 +30,8 @@ class _Socket:
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
+        #: gevent's wrapper would wait in a post, and lets only one greenlet wait. The socket under it never waits.
+        self._out: socket.socket = getattr(sock, "_sock", sock)
         #: What could not be posted without waiting. It goes ahead of the next message.
         self._unposted: deque[bytes] = deque()
 
@@ -36,13 +39,24 @@ class _Socket:
         own = payload.memfd() if isinstance(payload, codec.Packer) else None
         try:
             self._post_all(0)
-            packets.send(self.socket, message, payload if isinstance(payload, int) else own)
+            self._send(message, payload if isinstance(payload, int) else own, 0)
         except OSError as error:
             if not isinstance(error, ConnectionError) and self.socket.fileno() >= 0:
                 raise LimitExceeded(f"the request cannot be sent: {error.strerror}") from None
             # The reader meets the same end, and fails the request.
         finally:
             packets.close(own)
+
+    def _send(self, message: bytes, fd: int | None, flags: int) -> None:
+        while True:
+            try:
+                return packets.send(self._out, message, fd, flags)
+            except BlockingIOError:
+                if flags:
+                    raise
+            poller = select.poll()
+            poller.register(self._out, select.POLLOUT)
+            poller.poll(100)
 
     def post(self, message: bytes) -> None:
         self._unposted.append(message)
@@ -59,7 +73,7 @@ class _Socket:
             except IndexError:  # Another thread took it.
                 return
             try:
-                packets.send(self.socket, message, None, flags)
+                self._send(message, None, flags)
             except BlockingIOError:
                 self._unposted.appendleft(message)
                 raise
