@@ -53,6 +53,10 @@ def compile_to(
     compile_options = options.compile_options(given)
     if not models:
         raise InvalidArgument("there is no model to compile")
+    if not all(isinstance(target, str) for target in targets):
+        raise InvalidArgument(f"a target is text such as 'ort:qnn', not one of {targets!r}")
+    if not isinstance(sizes, Sequence):
+        raise InvalidArgument(f"dims: expected sizes by name, or a list of such, not {sizes!r}")
     origins = [Origin(model) for model in models]
     units = [(origin, options.compile_options({"dims": dims}).dims) for origin in origins for dims in sizes]
     if output.exists() and not output.is_dir():

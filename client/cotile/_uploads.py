@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from cotile._calls import Deadline, Pending
 from cotile._link import Link
@@ -63,10 +64,11 @@ def _followed(link: Link, request: Request, deadline: Deadline, progress: Callab
 
 
 def _next(stages: "queue.Queue[str | None]", deadline: Deadline) -> str | None:
-    try:
-        return stages.get(timeout=deadline.left())
-    except queue.Empty:
-        raise deadline.passed() from None
+    """It looks at the deadline again and again, because cotile.aio cancels by ending it early."""
+    while (left := deadline.left()) != 0:
+        with suppress(queue.Empty):
+            return stages.get(timeout=min(left or 0.05, 0.05))
+    raise deadline.passed()
 
 
 def _upload(link: Link, origin: Origin, digest: str, deadline: Deadline, display: Display) -> None:

@@ -83,7 +83,7 @@ def _checked(path: Path, sessions: Sessions) -> ModelFile:
     except InvalidModel as error:
         raise CompileError(f"{target} left an incomplete result: {error}") from None
     if result is None or (sessions.provider.compiles and not result.contexts):
-        raise CompileError(f"{target} supports none of the model's nodes, and compiled nothing; use ort:cpu")
+        raise CompileError(f"{target} compiled nothing: {sessions.provider.why_no_nodes(sessions.device)}")
     return result
 
 

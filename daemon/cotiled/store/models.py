@@ -112,7 +112,14 @@ class Upload:
         self._limit, self._closed = settings.max_store, False
 
     def write(self, offset: int, data: bytes) -> Lease | None:
-        """Returns a lease on the file once it is whole."""
+        """Returns a lease on the file once it is whole. A failure gives its room back at once."""
+        try:
+            return self._write(offset, data)
+        except BaseException:
+            self.close()
+            raise
+
+    def _write(self, offset: int, data: bytes) -> Lease | None:
         if offset != self.received or offset + len(data) > self.blob.size:
             raise InvalidArgument(f"an upload's next piece must begin at {self.received}, and end within its size")
         self._hasher.update(data)

@@ -65,6 +65,10 @@ class Provider:
         """The way out of one of its errors, if we know one."""
         return ""
 
+    def why_no_nodes(self, device: Device) -> str:
+        """The likely cause, and the way out, when it has left every node to the CPU."""
+        return "it supports none of the model's nodes; use ort:cpu"
+
     def describe(self, suffix: str, found: Any) -> Device:
         """The Device for one of onnxruntime's OrtEpDevices."""
         hardware, name = found.device, f"ort:{short_name(self.name)}{suffix}"

@@ -1,5 +1,6 @@
 """Qualcomm's NPU (HTP). Without the hardware, its library is a compiler and an emulator."""
 
+import ctypes
 from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any
@@ -88,12 +89,27 @@ class Qnn(Plugin):
         if source is not None:
             _aim(chosen)
         chosen.pop("backend_type", None)
+        return {**chosen, "backend_path": self._backend()}
+
+    def _backend(self) -> str:
         backend = self.library.with_name("libQnnHtp.so")
-        return {**chosen, "backend_path": str(backend) if backend.exists() else backend.name}
+        return str(backend) if backend.exists() else backend.name
+
+    def why_no_nodes(self, device: Device) -> str:
+        """A backend that does not start shows in no other way."""
+        try:
+            ctypes.CDLL(self._backend())
+        except OSError as error:
+            reason = str(error).replace(f"{self.library.parent}/", "")
+            return f"QNN's backend does not load ({reason}); put it beside the plugin, or reinstall cotile[qnn]"
+        chip = "the compiler may not know this chip, or " if device.selector else ""
+        return chip + super().why_no_nodes(device)
 
     def advice(self, message: str) -> str:
         if "Failed to finalize QNN graph" in message:
             return "the default HTP lacks some operators: name a chip, such as ort:qnn,htp_arch=73,soc_model=43"
+        if "soc_model is not specified" in message:
+            return "name a chip, such as ort:qnn,htp_arch=73,soc_model=43"
         return ""
 
 
