@@ -98,7 +98,11 @@ def _write(message: Launch.Argument, given: Any, parameter: model_pb2.Kernel.Par
     elif isinstance(given, int | float):  # A Python number has no width of its own, and takes the parameter's.
         width = (parameter and parameter.width) or 8
         if isinstance(given, float) or (parameter and parameter.floating):
-            message.floating = np.array(given, f"f{max(width, 2)}").tobytes()
+            try:
+                with np.errstate(over="raise"):
+                    message.floating = np.array(given, f"f{max(width, 2)}").tobytes()
+            except ArithmeticError:
+                raise InvalidArgument(f"a number does not fit the kernel's float{8 * width} parameter") from None
         elif -(1 << 8 * width - 1) <= given < 1 << 8 * width:
             message.integer = given.to_bytes(width, "little", signed=given < 0)
         else:

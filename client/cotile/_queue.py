@@ -58,6 +58,8 @@ class Queue:
         Outputs go to the Buffers in `into`, stay on the device in new ones if named in `keep`, and
         otherwise come with the event's result. Past `timeout` the run is dropped or stopped.
         """
+        if not isinstance(into, Mapping | None):
+            raise InvalidArgument(f"`into` is a mapping from an output's name to a Buffer, not a {type(into).__name__}")
         tile, into = self._open(), dict(into or {})
         if not isinstance(model, Model) or model._held.connection is not self._connection:
             raise InvalidArgument("the model is not one that this queue's client loaded")
@@ -173,7 +175,7 @@ class Queue:
         submission.queue, submission.alone = self._handle, bool(self._connection.alone)
         if (left := Deadline(timeout).left()) is not None:
             submission.timeout_seconds = left or 1e-9
-        for event in [after] if isinstance(after, Event) else after or ():
+        for event in after if isinstance(after, Iterable) else [after] if after else ():
             if not isinstance(event, Event) or event._pending.calls is not self._tile.calls:
                 if isinstance(event, Event):
                     event._pending.calls.check()

@@ -57,6 +57,8 @@ class Contract:
         self._required = [port.name for port in signature.inputs if not port.type.startswith("optional")]
         self._declared = {name: declared(port) for name, port in self.inputs.items() if port.ranked}
         self._upper = {name: bound.upper for name, bound in bounds.items()}
+        #: The input shapes last asked about, and the answers so far. Threads replace the pair whole.
+        self._latest: tuple[Mapping[str, Shape], dict[str, Shape | None]] = ({}, {})
 
     def input(self, name: str) -> Port:
         if name not in self.inputs:
@@ -111,8 +113,13 @@ class Contract:
 
     def exact(self, output: str, shapes: Mapping[str, Shape]) -> Shape | None:
         """The prediction, where all of it is known."""
-        shape = self.predict(output, shapes)
-        return None if shape is None or None in shape else tuple(size or 0 for size in shape)
+        latest = self._latest
+        if latest[0] != shapes:
+            latest = self._latest = (dict(shapes), {})
+        if output not in (known := latest[1]):
+            shape = self.predict(output, shapes)
+            known[output] = None if shape is None or None in shape else tuple(size or 0 for size in shape)
+        return known[output]
 
     def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Predicted]:
         for name, shape in shapes.items():

@@ -1,5 +1,6 @@
 """Building and launching kernels through a daemon."""
 
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +71,7 @@ def test_a_repeated_launch_sees_each_change_of_its_arguments(client):
         ("saxpy", 4, None, lambda b: [np.int32(1), b, b], "expected a float32"),
         ("saxpy", 4, None, lambda b: [1.0, b, np.zeros(4)], "not a ndarray"),
         ("saxpy", 4, None, lambda b: [1.0, b, b[1:]], "not a view"),
+        ("saxpy", 4, None, lambda b: [1e300, b, b], "does not fit"),
         ("saxpy", 4, None, lambda b: b, "are a list"),
         ("saxpy", 0, None, lambda b: [1.0, b, b], "global range"),
         ("saxpy", (1, 1, 1, 1), None, lambda b: [1.0, b, b], "1 to 3"),
@@ -103,6 +105,14 @@ def test_each_kind_of_device_points_to_the_other(client, daemon_with):
         client.load(b"anything")
     with daemon_with().connect("cpu") as other, pytest.raises(cotile.Unsupported, match="sycl device"):
         other.build(NUMERIC)
+
+
+def test_a_guest_may_not_supply_kernels(start):
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        address = f"127.0.0.1:{spare.getsockname()[1]}"
+    start("--listen", address)
+    with cotile.connect(address, "sycl:cpu") as guest, pytest.raises(cotile.PermissionDenied, match="native_code"):
+        guest.build(NUMERIC)
 
 
 def test_a_kernel_that_crashes_costs_the_worker_and_the_next_call_gets_a_new_one(daemon_with):

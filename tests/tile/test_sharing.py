@@ -152,18 +152,16 @@ def test_a_model_whose_rows_are_not_independent_is_never_merged_and_status_says_
 
 
 def test_the_first_merges_are_checked_against_running_alone(daemon_with):
-    # Its rows are independent, but on x86-64 weights that can be overridden take another kernel for one row than
-    # for many, and the model blows the difference in rounding up.
-    text = """g (float[batch,256] x, float[256,256] w) => (float[batch,256] y) {
-        h = MatMul(x, w) big = Mul(h, k) y = Sin(big)
-    }"""
-    source = models.parse(text, w=models.weights(256, 256), k=np.float32(1e6))
-    daemon, feeds = daemon_with(*NARROW), [{"x": models.weights(1, 256, seed=n)} for n in range(3)]
+    # Its rows are independent. But a short tensor takes scalar code and a long one vector code, which round
+    # differently on x86-64 at least, and the model blows that difference up.
+    text = "g (float[batch,3] x) => (float[batch,3] y) { a = Log(x) b = Sin(a) c = Mul(b, k) y = Sin(c) }"
+    source = models.parse(text, k=np.float32(1e7))
+    daemon, feeds = daemon_with(*NARROW), [{"x": np.abs(models.weights(1, 3, seed=n))} for n in range(8)]
     results, merged, reason = together(daemon, source, feeds)
     with daemon.connect() as client:
         for feed, result in zip(feeds, results, strict=True):
             assert_allclose(result["y"], client.load(source).run(feed)["y"], atol=1e-3)
-    assert merged == 3 or "differed from running alone" in reason
+    assert merged == 8 or "differed from running alone" in reason
 
 
 def test_only_the_bad_request_of_a_merged_batch_fails(daemon_with):
