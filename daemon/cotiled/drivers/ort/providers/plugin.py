@@ -76,8 +76,9 @@ class Plugin(Provider):
         except Exception as error:
             if "already registered" in str(error):
                 return False
+            reason = plain_message(error).replace(f"{self.library.parent}/", "")
             raise Unsupported(
-                f"cannot load {self.library.name}: {plain_message(error)}; "
+                f"cannot load {self.library.name}: {reason}; "
                 "reinstall the plugin, or correct the setting provider_libraries"
             ) from None
         return True
