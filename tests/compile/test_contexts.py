@@ -90,6 +90,7 @@ def test_three_htp_architectures_in_one_call_give_three_binaries_with_their_reco
         assert chip.split("=")[1][:2] in variant["compatibility_string"].split(":")
         assert (ours["record"]["format"], ours["record"]["kind"], ours["record"]["dynamic"]) == (1, "EP_CONTEXT", False)
         assert {"cotile", "onnxruntime", "QNNExecutionProvider"} <= set(ours["record"]["built_by"])
+        assert ours["record"]["precision"] == "f16"
         assert "cpu" not in ours["record"]["built_by"]
 
 
@@ -267,3 +268,17 @@ def test_webgpu_runs_models_from_several_threads_and_has_no_context_to_ship(daem
         list(pool.map(lambda turn: check(loaded[turn % 2], turn % 2, 1e-4), range(40)))
         with pytest.raises(cotile.Unsupported, match="makes no context"):
             client.compile(models.matmul(), tmp_path)
+
+
+def test_discovery_unregisters_only_what_it_registered(daemon):
+    need(daemon, QNN)
+    code = """if True:
+        import onnxruntime as ort, onnxruntime_qnn
+        from cotiled import drivers, settings
+        drivers.discover("ort", settings.Settings())
+        print({device.ep_name for device in ort.get_ep_devices()} & {"QNNExecutionProvider"})
+        ort.register_execution_provider_library("QNNExecutionProvider", onnxruntime_qnn.get_library_path())
+        drivers.discover("ort", settings.Settings())
+        print({device.ep_name for device in ort.get_ep_devices()} & {"QNNExecutionProvider"})
+    """
+    assert daemon.python("-c", code).stdout.split() == ["set()", "{'QNNExecutionProvider'}"]

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import cotile
-from cotile._cli.common import Address, Bounds, Device, Dims, Options, compile_options, complain, pairs, show, table
+from cotile._cli.common import Address, Bounds, Device, Options, compile_options, complain, pairs, show, table
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.text import format_size
 
@@ -25,10 +25,18 @@ def compile(
     models: Annotated[list[Path], typer.Argument(metavar="MODEL", help="Several share their weights.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the result.")],
     device: Device = None,
-    target: Annotated[list[str] | None, typer.Option(metavar="SPEC", help="Several make a package.")] = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SPEC", help="NAME[,KEY=VALUE]..., as `cotile devices` lists them. Several make a package."
+        ),
+    ] = None,
     mode: Annotated[str | None, typer.Option(metavar="aot|jit", help="How the context is made.")] = None,
     embed: Annotated[bool, typer.Option("--embed", help="Keep the context inside the ONNX file.")] = False,
-    dim: Dims = None,
+    dim: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=SIZE[,SIZE]", help="Fix a named dimension. Several sizes share their weights."),
+    ] = None,
     bound: Bounds = None,
     option: Options = None,
     address: Address = None,

@@ -16,8 +16,6 @@ from cotiled.store.models import ModelStore, checked
 #: What the main file is called in a staged folder.
 _MAIN = "cotile-main.onnx"
 _MOST_FILES = 10_000
-#: A package names models, and those name their data.
-_MOST_ROUNDS = 4
 
 
 class Incomplete(Exception):
@@ -63,20 +61,17 @@ class Sources:
         self.hold(source, owner, leases)
         if program:
             return Whole(source, "a kernel")
-        for _ in range(_MOST_ROUNDS):
-            inspection = await self._inspect(source, owner)
-            if len(inspection.files) > _MOST_FILES:
-                raise InvalidModel(f"the model has more than {_MOST_FILES} files; save its external data as one")
-            names = list(map(blobs.inner_name, inspection.files))
-            if unknown := [name for name in names if name not in offered.files]:
-                raise Incomplete(Need(names=unknown))
-            for name in names:
-                source.files[name].CopyFrom(offered.files[name])
-            if names:
-                self.hold(source, owner, leases)
-            if not inspection.partial:
-                return Whole(source, inspection.native)
-        raise InvalidModel("the model's files refer to one another too deeply")
+        inspection = await self._inspect(source, owner)
+        if len(inspection.files) > _MOST_FILES:
+            raise InvalidModel(f"the model has more than {_MOST_FILES} files; save its external data as one")
+        names = list(map(blobs.inner_name, inspection.files))
+        if unknown := [name for name in names if name not in offered.files]:
+            raise Incomplete(Need(names=unknown))
+        for name in names:
+            source.files[name].CopyFrom(offered.files[name])
+        if names:
+            self.hold(source, owner, leases)
+        return Whole(source, inspection.native)
 
     async def _inspect(self, source: Source, owner: str) -> Inspection:
         key = f"{__version__}-{key_of(source)}"  # Another version may find more in the same files.
