@@ -64,10 +64,10 @@ class Load:
         assert not self._errors
 
     def stall(self):
-        """Waits until no client has been answered for a second."""
+        """Waits until no client has been answered for a while."""
         counts = None
         while counts != (counts := list(self._counts)):
-            time.sleep(1)
+            time.sleep(0.3)
 
     def __enter__(self):
         for thread in self._threads:

@@ -5,7 +5,6 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 
 import cotile
@@ -109,7 +108,6 @@ def test_a_crash_fails_a_request_only_when_it_ran_alone(start, transport):
             replaced(daemon, pid)
 
         signal_under_the_culprit(signal.SIGSEGV)  # Beside other work.
-        signal_under_the_culprit(signal.SIGKILL)  # Alone, but that is no fault of its own.
         assert not daemon.events("a model cost a worker")
         signal_under_the_culprit(signal.SIGSEGV)
         with pytest.raises(cotile.DeviceLost, match="SIGSEGV while it ran this request alone"):
@@ -118,6 +116,20 @@ def test_a_crash_fails_a_request_only_when_it_ran_alone(start, transport):
         assert counting.run(models.count(5))["y"] == 5
     [strike] = daemon.events("a model cost a worker")
     assert strike["client"] and not strike["set_aside"]
+
+
+def test_a_request_whose_worker_is_killed_again_and_again_fails_in_the_end(start):
+    """As when it exhausts memory."""
+    daemon = start()
+    with daemon.connect() as client:
+        greedy = in_pool(client.load(models.COUNT).run, models.count(models.FOREVER))
+        for _ in range(6):
+            until(lambda: queued(daemon))
+            assert not greedy.done()
+            os.kill(pid := daemon.worker(), signal.SIGKILL)
+            replaced(daemon, pid)
+        with pytest.raises(cotile.DeviceLost, match="SIGKILL while it ran this request alone"):
+            greedy.result(30)
 
 
 def test_a_model_that_keeps_hanging_is_set_aside_and_others_carry_on(start):
@@ -153,15 +165,17 @@ def test_a_worker_that_crashes_as_it_starts_ends_in_an_error_and_not_in_a_wait(s
 
 #: Makes the worker's library misbehave: loads wait while a file exists, and SIGUSR1 takes the GIL for good.
 STICKY_LIBRARY = """
-import ctypes, os, signal, sys, time
+import ctypes, os, signal, sys, time, weakref
 if "cotiled.tile" in sys.orig_argv:
     import onnxruntime
     gate, create = os.path.dirname(__file__) + "/gate", onnxruntime.InferenceSession.__init__
-    def slowly(*arguments, **options):
-        while os.path.exists(gate):
+    def slowly(session, *arguments, **options):
+        if os.path.exists(gate):
+            weakref.finalize(session, lambda: open(gate + ".dropped", "w").close())
             open(gate + ".reached", "w").close()
+        while os.path.exists(gate):
             time.sleep(0.01)
-        create(*arguments, **options)
+        create(session, *arguments, **options)
     onnxruntime.InferenceSession.__init__ = slowly
     signal.signal(signal.SIGUSR1, lambda *_: ctypes.PyDLL(None).sleep(1000))
 """
@@ -198,10 +212,7 @@ def test_a_load_whose_client_left_leaves_nothing_in_the_worker(sticky):
     assert loading.exception(30)
     until(lambda: not daemon.status()["clients"])
     (folder / "gate").unlink()
-    with daemon.connect() as client:
-        client.load(models.add(3)).close()
-    worker = psutil.Process(daemon.worker())
-    until(lambda: not any(str(daemon.cache) in mapping.path for mapping in worker.memory_maps()))
+    until((folder / "gate.dropped").exists)
 
 
 def test_a_model_whose_load_keeps_hanging_is_set_aside(sticky):

@@ -143,5 +143,7 @@ def test_uploads(limited, connect, name):
 
 @pytest.mark.parametrize(("name", "value"), [("compile_timeout", "1us"), ("compile_memory", "1MiB")])
 def test_compiles(limited, name, value):
+    folded = "a = ConstantOfShape(size) b = MatMul(a, a) c = MatMul(b, b) d = MatMul(c, c) e = ReduceSum(d)"
+    slow = models.parse(f"g (float[1,1] x) => (float[1,1] y) {{ {folded} y = Add(x, e) }}", size=[4000, 4000])
     with limit(limited, name, value) as refusal, limited.connect() as client, refusal():
-        client.load(models.matmul(512))
+        client.load(slow)

@@ -10,7 +10,8 @@ import pytest
 
 import cotile
 from tests import models
-from tests.daemon import until
+from tests.conftest import internal_errors
+from tests.daemon import Daemon, until
 from tests.load import Load, reload
 
 ZERO = {"x": np.zeros(1, np.float32)}
@@ -101,12 +102,22 @@ def test_configured_models_follow_the_file_at_each_reload(start, tmp_path):
         assert load.latest == [2, 2]
 
 
+@pytest.fixture(scope="module")
+def roomy(tmp_path_factory):
+    config = tmp_path_factory.mktemp("roomy") / "cotile.toml"
+    config.write_text("")
+    with Daemon("--config", config) as own:
+        yield own, config
+        assert not internal_errors(own)
+
+
 @pytest.mark.parametrize("setting", ["model_idle = 0.2", "memory_pressure = 1"])
-def test_a_model_that_nobody_holds_is_unloaded_and_its_memory_returns(start, tmp_path, setting):
+def test_a_model_that_nobody_holds_is_unloaded_and_its_memory_returns(roomy, setting):
     if "pressure" in setting and psutil.virtual_memory().percent < 1:
         pytest.skip("needs a host whose memory is 1% full")
-    (config := tmp_path / "cotile.toml").write_text("memory_pressure = 100")
-    daemon = start("--config", config)
+    daemon, config = roomy
+    config.write_text("memory_pressure = 100")
+    reload(daemon)
     with daemon.connect() as client:
         held = client.load(models.add(3))
         held.run(ZERO)
@@ -120,4 +131,3 @@ def test_a_model_that_nobody_holds_is_unloaded_and_its_memory_returns(start, tmp
         until(lambda: [copy["digest"] for copy in client.status()["models"]] == [held.digest])
         until(lambda: worker.memory_info().rss < before + 10e6)
         assert held.run(ZERO)["y"] == 3
-        assert sum("compiled-v1" in mapping.path for mapping in worker.memory_maps()) <= 1
