@@ -2,16 +2,14 @@
 
 import ipaddress
 import queue
-import sys
 from collections.abc import Iterator, Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import grpc
 import numpy as np
 
-from cotile import _values
+from cotile import _grpc_threads, _values
 from cotile._calls import Calls, Deadline, Pending
 from cotile._link import DAEMON_GONE, WORKER_GONE, Link, Notices, Terms, Tile
 from cotile._target import Target
@@ -31,14 +29,6 @@ _OPTIONS = [
 _inherited: list[object] = []
 
 
-@cache
-def _yield_to_gevent() -> None:
-    """Or the reader, which is then a greenlet, would wait inside grpc with every other one stopped."""
-    from grpc.experimental import gevent
-
-    gevent.init_gevent()
-
-
 def _is_loopback(address: str) -> bool:
     host = address.rpartition(":")[0].strip("[]")
     try:
@@ -48,8 +38,7 @@ def _is_loopback(address: str) -> bool:
 
 
 def _open_channel(address: str, target: Target) -> grpc.Channel:
-    if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("threading"):
-        _yield_to_gevent()
+    _grpc_threads.suit_gevent()
     if bool(target.client_cert) != bool(target.client_key):
         raise InvalidArgument("client_cert and client_key go together; give both, or neither")
     # Beyond loopback a daemon always has TLS, and a token must never go there in clear text.
@@ -84,13 +73,15 @@ class GrpcLink(Link):
         while (messages := self._outbox.get()) is not None:
             messages.reverse()
             while messages:
+                _grpc_threads.traffic.wait_for_fork()
                 yield messages.pop()
 
     def send(self, request: int, message: bytes, payload: codec.Packer | int | None) -> None:
         messages = []
+        step = min(blobs.CHUNK_BYTES, self.calls.max_message // 2 // codec.ALIGNMENT * codec.ALIGNMENT)
         if isinstance(payload, codec.Packer):
             for _, part in payload.parts:
-                pieces = [part[start : start + blobs.CHUNK_BYTES] for start in range(0, part.size, blobs.CHUNK_BYTES)]
+                pieces = [part[start : start + step] for start in range(0, part.size, step)]
                 for piece in pieces:
                     data = piece.tobytes().ljust(codec.aligned(piece.size), b"\0")
                     messages.append(Request(id=request, chunk=Chunk(data=data)).SerializeToString())
@@ -104,6 +95,7 @@ class GrpcLink(Link):
         try:
             payloads: dict[int, bytearray] = {}
             for message in self._stream:
+                _grpc_threads.traffic.wait_for_fork()
                 self._deliver(Reply.FromString(message), payloads)
         except grpc.RpcError as failure:
             if not hasattr(self, "welcome"):

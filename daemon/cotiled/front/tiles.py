@@ -86,7 +86,7 @@ class Tiles:
     async def admit(self, client: Client, request: OpenTile) -> tuple[TileOpened, socket.socket]:
         """Returns the client's end of a new socket to the worker. What it held there before is dropped."""
         worker = await self.bind(client, request)
-        admit = Admit(client=client.id, user=client.identity.user, relayed=client.transport != "direct")
+        admit = Admit(client=client.id, user=client.identity.user, relayed=client.transport == "grpc")
         for attempt in range(1, _ATTEMPTS + 1):
             theirs, workers = packets.pair()
             try:
