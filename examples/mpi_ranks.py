@@ -14,7 +14,7 @@ def main(path: str, inputs: str) -> None:
     with cotile.connect(tile="rank") as client:
         outputs = client.load(path).run(json.loads(inputs))
         report = {
-            "rank": int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("PMI_RANK", -1)),
+            "rank": int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("PMI_RANK", "-1")),
             "daemon": client.status()["pid"],
             "tile": client.device,
             "outputs": {name: value.tolist() for name, value in outputs.items()},

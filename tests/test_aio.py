@@ -171,9 +171,15 @@ count(1)
 if when != "first":
     if pid := os.fork():
         status = os.waitpid(pid, 0)[1]
-        sys.exit(status != 0 or count(2) != 2)
+        sys.exit(bool(status or count(2) != 2))
     monkey.patch_all()
 signal.alarm(120)  # A child that hangs must not outlive the test.
+if (transport, when) == ("grpc", "before a fork"):
+    try:
+        count(1)
+    except cotile.Unsupported as error:
+        print(error, file=sys.stderr, flush=True)
+    os._exit(0)
 assert [job.get() for job in [gevent.spawn(count, steps) for steps in range(70)]] == list(range(70))
 endless = gevent.spawn(count, 2**60)
 def queued():
@@ -200,6 +206,6 @@ print("yielded")
 def test_under_gevent_the_plain_sdks_waits_yield(daemon, transport, when):
     done = daemon.python("-c", GEVENT.format(model=models.COUNT), transport, when)
     if (transport, when) == ("grpc", "before a fork"):
-        assert "patch or connect after the fork" in done.stderr
+        assert done.returncode == 0 and "patch or connect after the fork" in done.stderr, done.stderr
     else:
         assert (done.returncode, done.stdout) == (0, "yielded\n"), done.stderr

@@ -285,6 +285,7 @@ def test_forked_children_work_and_the_parent_carries_on(daemon, transport, tmp_p
     (path := tmp_path / "add.onnx").write_bytes(models.add())
     done = daemon.python("-c", FORKS, path, transport)
     assert (done.returncode, done.stdout) == (0, "0 " * 8 + "True\n"), done.stderr
+    assert "skipping fork() handlers" not in done.stderr
 
 
 def test_a_pickled_session_runs_in_another_process_with_the_weights_it_was_loaded_with(daemon, transport, tmp_path):

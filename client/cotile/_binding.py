@@ -31,7 +31,7 @@ def _at(address: int, element_type: Any, shape: Sequence[int]) -> codec.Array:
         return np.empty(shape, dtype)
     if not address:
         raise translated(InvalidArgument("buffer_ptr is null"))
-    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
+    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype).reshape(shape)
 
 
 def array_of(value: Any) -> codec.Array:

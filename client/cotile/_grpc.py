@@ -65,7 +65,7 @@ class GrpcLink(Link):
         if target.token:
             metadata.append(("authorization", f"Bearer {target.token}"))
         self._channel = _open_channel(address, target)
-        attach: Any = self._channel.stream_stream("/cotile.v1.Cotile/Attach")
+        attach: Any = self._channel.stream_stream("/cotile.v1.Cotile/Attach", None, _grpc_threads.received)
         self._stream = attach(self._messages(), metadata=tuple(metadata))
         self._read_on_thread(self._read)
 
@@ -73,7 +73,6 @@ class GrpcLink(Link):
         while (messages := self._outbox.get()) is not None:
             messages.reverse()
             while messages:
-                _grpc_threads.traffic.wait_for_fork()
                 yield messages.pop()
 
     def send(self, request: int, message: bytes, payload: codec.Packer | int | None) -> None:
@@ -95,7 +94,6 @@ class GrpcLink(Link):
         try:
             payloads: dict[int, bytearray] = {}
             for message in self._stream:
-                _grpc_threads.traffic.wait_for_fork()
                 self._deliver(Reply.FromString(message), payloads)
         except grpc.RpcError as failure:
             if not hasattr(self, "welcome"):
@@ -114,6 +112,8 @@ class GrpcLink(Link):
             self.tile.road = Messages(self.tile)
             self.calls.deliver(reply)
         elif reply.id:
+            if reply.HasField("welcome"):
+                _grpc_threads.streams.add(self.calls)
             payload = np.frombuffer(payloads.pop(reply.id), np.uint8) if reply.id in payloads else None
             (self.calls if tile is None or self.calls.find(reply.id) else tile.calls).deliver(reply, payload)
         elif not reply.HasField("failure"):

@@ -4,11 +4,19 @@ import os
 import sys
 import threading
 import time
+import weakref
+from contextlib import suppress
 from functools import cache
 
-from cotile_proto.errors import Unsupported
+from cotile._calls import Calls
+from cotile_proto.errors import Error, Unsupported
+from cotile_proto.v1.service_pb2 import PolicyRequest, Request
 
-_QUIET, _LONGEST_HOLD = 0.03, 0.5
+_LONGEST_HOLD = 0.5
+#: The open streams, by their calls.
+streams: "weakref.WeakSet[Calls]" = weakref.WeakSet()
+#: For each thread that is forking: a count of the threads parked for it, and what lets them go.
+_forks: dict[int, tuple[threading.Semaphore, threading.Event]] = {}
 
 
 def _under_gevent() -> bool:
@@ -32,37 +40,33 @@ def suit_gevent() -> None:
         )
 
 
-class _Traffic:
-    """Holds our streams still for a fork.
-
-    If a thread is inside grpc at that moment, grpc skips its fork handlers, and the child may abort.
-    """
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._last = 0.0
-        self._fork_over: threading.Event | None = None
-
-    def wait_for_fork(self) -> None:
-        self._last = time.monotonic()
-        if over := self._fork_over:
-            over.wait(2 * _LONGEST_HOLD)
-
-    def hold(self) -> None:
-        if not _under_gevent():
-            self._fork_over = self._fork_over or threading.Event()
-            give_up = time.monotonic() + _LONGEST_HOLD
-            while (left := min(self._last + _QUIET, give_up) - time.monotonic()) > 0:
-                time.sleep(left)
-
-    def release(self) -> None:
-        over, self._fork_over = self._fork_over, None
-        if over:
-            self._last = time.monotonic()
-            over.set()
+def received(message: bytes) -> bytes:
+    """A stream's deserializer: the one place where grpc's polling thread runs our code, and so can be parked."""
+    if _forks:
+        forks = list(_forks.values())
+        for parked, _ in forks:
+            parked.release()
+        for _, over in forks:
+            over.wait(20 * _LONGEST_HOLD)
+    return message
 
 
-traffic = _Traffic()
-os.register_at_fork(before=traffic.hold, after_in_parent=traffic.release, after_in_child=traffic.reset)
+def _park() -> None:
+    """While a thread polls inside grpc, grpc skips its fork handlers, and the child shares its poller or aborts."""
+    live = [calls for calls in list(streams) if not calls.lost]
+    if live and not _under_gevent():
+        parked, _ = _forks[threading.get_ident()] = threading.Semaphore(0), threading.Event()
+        give_up = time.monotonic() + _LONGEST_HOLD
+        for calls in live:
+            with suppress(Error):
+                calls.start(Request(policy=PolicyRequest()))  # Any answer will do.
+        for _calls in live:
+            parked.acquire(timeout=max(give_up - time.monotonic(), 0))
+
+
+def _resume() -> None:
+    if fork := _forks.pop(threading.get_ident(), None):
+        fork[1].set()
+
+
+os.register_at_fork(before=_park, after_in_parent=_resume, after_in_child=_forks.clear)

@@ -66,7 +66,8 @@ class Client:
         **options: Any,
     ) -> cotile.CompileResult:
         """`progress` is called on the event loop."""
-        tell = progress and partial(asyncio.get_running_loop().call_soon_threadsafe, progress)
+        loop = asyncio.get_running_loop()
+        tell = (lambda stage: loop.call_soon_threadsafe(progress, stage)) if progress else None
         return await self._slowly(lambda own: own.compile(model, output, targets, dims=dims, progress=tell, **options))
 
     async def alloc(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Buffer:
