@@ -10,9 +10,12 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from tests import models
 from tests.daemon import until
@@ -60,3 +63,16 @@ def test_no_request_fails_while_one_of_two_daemons_stops_and_comes_back(start):
             proxy.wait()
     assert errors == [None] * 4
     assert answers.keys() == {1, 2}
+
+
+def test_during_its_notice_a_daemon_says_that_it_is_not_ready_and_serves_new_callers(start):
+    daemon = start("--stop-notice", "10m")
+    with daemon.connect() as client:
+        client.load(models.add(), "add")
+    daemon.process.terminate()
+    with grpc.insecure_channel(daemon.address) as channel, triton.InferenceServerClient(daemon.address) as server:
+        check = HealthCheckRequest(service="inference.GRPCInferenceService")
+        until(lambda: HealthStub(channel).Check(check).status == HealthCheckResponse.NOT_SERVING)
+        assert server.is_server_live() and not server.is_server_ready()
+        x = triton.InferInput("x", [1], "FP32").set_data_from_numpy(np.zeros(1, np.float32))
+        assert server.infer("add", [x]).as_numpy("y") == 1

@@ -29,7 +29,7 @@ X = np.arange(3, dtype=np.float32)
 
 @pytest.fixture(scope="module")
 def served():
-    with Daemon("--max-message", "4MiB") as daemon:
+    with Daemon("--max-message", "4MiB", "--max-user-memory", "64MiB") as daemon:
         with daemon.connect() as client:
             client.load(models.add(), "add")
         yield daemon
@@ -149,6 +149,22 @@ def test_garbage_harms_only_its_sender(served, channel):
             raw.connect(str(served.socket))
             raw.sendall(preface + noise.randbytes(4096))
     assert_unharmed(served)
+
+
+def test_unfinished_payloads_count_against_their_users_memory(served, channel):
+    piece = pb.Request(id=9, chunk={"data": bytes(2 << 20)}).SerializeToString()
+
+    def gather(client):
+        for _ in range(20):
+            client.outbox.put(piece)
+        return client.ask(status={})
+
+    with Attached(channel) as first, Attached(channel) as second:
+        assert gather(first).HasField("status")
+        assert "max_user_memory" in gather(second).failure.message
+    assert_unharmed(served)
+    with Attached(channel) as third:
+        assert gather(third).HasField("status")
 
 
 def test_a_client_that_never_reads_is_held_back_and_costs_the_front_little(served, channel):

@@ -14,6 +14,7 @@ from pathlib import Path
 import grpc
 import ml_dtypes
 import numpy as np
+import psutil
 import pytest
 import tritonclient.grpc as triton
 import tritonclient.grpc.aio
@@ -175,6 +176,19 @@ def test_every_type_goes_in_raw_or_typed_and_comes_back_raw(server, stub, raw, r
         np.testing.assert_array_equal(result.as_numpy(f"y_{kind}"), array, strict=True)
 
 
+def test_repeated_shapes_use_shared_memory_and_never_give_an_earlier_answer(served, server):
+    def shared():
+        server.infer("add", inputs(x=X))
+        return served.status()["memory"]["shared_bytes"]
+
+    until(shared)
+    for n in range(60):  # The outputs lie on both sides of the room that a lane has for them.
+        size = (0, 3, 16_384, 16_385, 300_000)[n % 5]
+        y = server.infer("grow", inputs(x=np.float32([n]), n=np.array([size]))).as_numpy("y")
+        np.testing.assert_array_equal(y, np.full(size, n, np.float32), strict=True)
+        np.testing.assert_array_equal(server.infer("add", inputs(x=X + n)).as_numpy("y"), X + n + 1)
+
+
 def test_half_precision_is_bit_exact(stub):
     data = [X.astype(np.float16).tobytes(), X.astype(ml_dtypes.bfloat16).tobytes()]
     request = pb.ModelInferRequest(model_name="halves", raw_input_contents=data)
@@ -267,7 +281,7 @@ def test_statistics_count_successes_and_failures(server):
     assert after.inference_stats.success.ns > before.inference_stats.success.ns and after.last_inference
 
 
-@pytest.mark.parametrize("limit", [{"timeout": 100_000}, {"client_timeout": 0.1}])
+@pytest.mark.parametrize("limit", [{"timeout": 50_000}, {"client_timeout": 0.05}])
 def test_a_time_out_stops_the_run_and_returns_its_credit(served, server, limit):
     for _ in range(5):
         with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
@@ -388,6 +402,8 @@ def test_a_request_that_hangs_the_worker_fails_alone_and_an_idle_caller_is_forgo
     daemon = start("--submission-timeout", "0.5", "--max-client-memory", "1MiB")
     name(daemon, count=models.COUNT)
     with triton.InferenceServerClient(daemon.address) as server, ThreadPoolExecutor() as pool:
+        server.is_server_live()
+        descriptors = psutil.Process(daemon.process.pid).num_fds()
         hanging = pool.submit(server.infer, "count", inputs(**models.count(models.FOREVER)))
         while not hanging.done():
             assert server.infer("count", inputs(**models.count(2))).as_numpy("y") == 2
@@ -398,6 +414,7 @@ def test_a_request_that_hangs_the_worker_fails_alone_and_an_idle_caller_is_forgo
             server.infer("count", inputs(x=models.weights(1 << 19)))
         assert [client["transport"] for client in daemon.status()["clients"]] == ["inference"]
         until(lambda: not daemon.status()["clients"])
+        assert psutil.Process(daemon.process.pid).num_fds() <= descriptors
         assert server.infer("count", inputs(**models.count(2))).as_numpy("y") == 2
 
 

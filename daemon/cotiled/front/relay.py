@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -11,11 +12,15 @@ from cotile_proto.text import format_size
 from cotile_proto.v1.service_pb2 import Chunk, Reply
 from cotiled.front.peer import Peer
 from cotiled.front.tasks import spawn
+from cotiled.settings import Settings
 
 #: Takes a serialised reply, and its payload, which it may read but not keep.
 OnReply = Callable[[bytes, int | None], Awaitable[None]]
 
 LOST = Reply(failure=to_failure(DeviceLost("the device's worker was lost"))).SerializeToString()
+_MOST_PAYLOADS = 64
+#: For the tensors' alignment.
+_SLACK = 1 << 20
 
 
 class Relay:
@@ -47,17 +52,26 @@ class Relay:
 class Payloads:
     """Gathers each request's chunks in a memfd, as a direct client would have sent them."""
 
-    def __init__(self, limit: int) -> None:
-        #: For all the unfinished payloads together; a little is allowed for the tensors' alignment.
-        self._limit, self._room = limit, limit + (1 << 20)
+    def __init__(self, settings: Settings, user: str, by_user: Counter[str]) -> None:
+        """`by_user` has the bytes of each user's unfinished payloads, on all streams. The worker cannot see them."""
+        self._settings, self._user, self._by_user = settings, user, by_user
+        self._held = 0
         self._open: dict[int, tuple[int, int]] = {}
 
     def add(self, request: int, data: bytes) -> None:
-        if len(data) > self._room or (request not in self._open and len(self._open) >= 64):
-            raise LimitExceeded(f"the payloads on their way exceed max_request ({format_size(self._limit)})")
+        if request not in self._open and len(self._open) >= _MOST_PAYLOADS:
+            raise LimitExceeded(f"a stream may have {_MOST_PAYLOADS} payloads on their way")
+        held = {
+            "max_request": self._held,
+            "max_client_memory": self._held,
+            "max_user_memory": self._by_user[self._user],
+        }
+        for name, size in held.items():
+            if size + len(data) > (limit := getattr(self._settings, name)) + _SLACK:
+                raise LimitExceeded(f"the payloads on their way exceed {name} ({format_size(limit)})")
         fd, size = self._open.get(request) or (packets.new_memfd(), 0)
         self._open[request] = fd, size + len(data)
-        self._room -= len(data)
+        self._count(len(data))
         packets.write_at(fd, size, data)
 
     def take(self, request: int) -> int | None:
@@ -65,11 +79,16 @@ class Payloads:
         if request not in self._open:
             return None
         fd, size = self._open.pop(request)
-        self._room += size
+        self._count(-size)
         packets.seal(fd)
         return fd
 
+    def _count(self, size: int) -> None:
+        self._held += size
+        self._by_user[self._user] += size
+
     def close(self) -> None:
+        self._count(-self._held)
         while self._open:
             os.close(self._open.popitem()[1][0])
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -31,7 +32,6 @@ class _Attached:
     def __init__(self, front: Front, context: Context) -> None:
         self._front, self._context = front, context
         self._writing = asyncio.Lock()
-        self._payloads = Payloads(front.settings.max_request)
         self.relay: Relay | None = None
 
     async def _write(self, message: bytes) -> None:
@@ -48,11 +48,12 @@ class _Attached:
         self.relay = Relay(sock, partial(send_in_chunks, self._write))
         await self._send(reply)
 
-    async def serve(self, messages: AsyncIterator[bytes], callers: Callers) -> None:
+    async def serve(self, messages: AsyncIterator[bytes], callers: Callers, gathering: Counter[str]) -> None:
         try:
             client = self._front.clients.add(callers.identify(self._context)[0], "grpc", self._send)
         except Error as error:
             return await self._send(Reply(failure=to_failure(error)))
+        self._payloads = Payloads(self._front.settings, client.identity.user, gathering)
         conversation = Conversation(self._front, client, self._take_tile)
         try:
             async for message in messages:
@@ -89,6 +90,7 @@ class CotileService:
     def __init__(self, front: Front, callers: Callers) -> None:
         self._front, self._callers = front, callers
         self._streams: dict[_Attached, asyncio.Task[None]] = {}
+        self._gathering: Counter[str] = Counter()
 
     def handler(self) -> grpc.GenericRpcHandler:
         """A call is matched to its operation, and to its result, by their messages' types."""
@@ -108,7 +110,7 @@ class CotileService:
 
     async def _attach(self, messages: AsyncIterator[bytes], context: Context) -> None:
         stream = _Attached(self._front, context)
-        task = self._streams[stream] = spawn(stream.serve(messages, self._callers))
+        task = self._streams[stream] = spawn(stream.serve(messages, self._callers, self._gathering))
         try:
             await asyncio.wait([task])
         finally:

@@ -68,7 +68,7 @@ class GrpcServer:
 
     async def _announce_models(self) -> None:
         """A balancer should send nothing here until the named models have come back."""
-        while arriving := list(self._front.names.arriving.values()):
+        while arriving := [task for task in self._front.names.arriving.values() if not task.done()]:
             await asyncio.wait(arriving)
         self._health.serve(inference.SERVICE.full_name)
 

@@ -8,8 +8,8 @@ from cotile_proto import dtypes, strings
 from cotile_proto.errors import InvalidArgument, LimitExceeded, Unsupported
 from cotile_proto.text import format_size, listed
 from cotile_proto.v1.inference_pb2 import ModelInferRequest, ModelInferResponse
-from cotile_proto.v1.service_pb2 import Request
-from cotile_proto.v1.tile_pb2 import HIGH, LOW, NORMAL, Outputs
+from cotile_proto.v1.service_pb2 import Reply, Request
+from cotile_proto.v1.tile_pb2 import HIGH, LOW, NORMAL
 
 VERSION = "1"
 NO_SHARED_MEMORY = "cotile has no named shared memory; on the daemon's host, its Python SDK shares memory by itself"
@@ -54,6 +54,10 @@ class Job(NamedTuple):
     timeout: float = 0.0
 
 
+def aligned(offset: int) -> int:
+    return offset + -offset % _ALIGNMENT
+
+
 def to_job(message: ModelInferRequest) -> Job:
     request, inputs, raw = Request(), message.inputs, message.raw_input_contents
     run = request.run
@@ -79,7 +83,7 @@ def to_job(message: ModelInferRequest) -> Job:
         else:
             tensor.region.offset, tensor.region.size = end, len(data)
             parts.append((end, data))
-            end += len(data) + -len(data) % _ALIGNMENT
+            end = aligned(end + len(data))
     for wanted in message.outputs:
         run.outputs.append(wanted.name)
         if wanted.parameters:
@@ -126,13 +130,13 @@ def _typed(given: ModelInferRequest.InferInputTensor, datatype: Datatype) -> byt
         raise InvalidArgument(f"{what}, and holds a number outside that type's range") from None
 
 
-def to_response(message: ModelInferRequest, outputs: Outputs, payload: int | None, limit: int) -> ModelInferResponse:
+def to_response(message: ModelInferRequest, reply: Reply, payload: int | None, limit: int) -> ModelInferResponse:
     if payload is not None and (size := os.fstat(payload).st_size) > limit:
         raise LimitExceeded(
             f"the outputs take {format_size(size)}, more than max_message ({format_size(limit)}); the SDK carries more"
         )
     response = ModelInferResponse(model_name=message.model_name, model_version=VERSION, id=message.id)
-    for value in outputs.values:
+    for value in reply.outputs.values:
         tensor = value.tensor
         if not (datatype := NAMES.get(tensor.dtype)):
             raise Unsupported(
