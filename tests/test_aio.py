@@ -8,6 +8,7 @@ import signal
 import threading
 from contextlib import asynccontextmanager
 from functools import wraps
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -112,6 +113,16 @@ async def test_buffers_queues_and_events_are_awaited(daemon, transport):
             await model.run({"x": np.int8([1])})
         assert await client.device() == model.device == "ort:cpu"
         assert (await client.empty((2, 3))).shape == (2, 3) and "lts" in await client.policy()
+
+
+@pytest.mark.skipif(not find_spec("dpctl"), reason="this needs the sycl extra")
+@on_a_loop
+async def test_a_kernel_is_built_and_launched(daemon):
+    async with await cotile.aio.connect(daemon.address, "sycl:cpu") as client:
+        program = await client.build("kernel void fill(global float *a, float v) { a[get_global_id(0)] = v; }")
+        buffer, queue = await client.alloc(3), await client.queue()
+        await (await queue.launch(program["fill"], 3, [buffer, 2.5])).wait()
+        assert (await buffer.read()).tolist() == [2.5] * 3
 
 
 @on_a_loop

@@ -48,8 +48,12 @@ def ports(args):
 
 
 def test_importing_cotile_loads_nothing_heavy_on_the_direct_road(daemon):
-    code = "import cotile, sys; cotile.InferenceSession(sys.stdin.buffer.read()); print(*sys.modules)"
-    loaded = daemon.python("-c", code, input=models.add().decode("latin1"), encoding="latin1").stdout.split()
+    code = (
+        "import cotile, sys; cotile.InferenceSession(sys.stdin.buffer.read()); print(*sys.modules); cotile.aio.connect"
+    )
+    loaded = daemon.python(
+        "-c", code, input=models.add().decode("latin1"), encoding="latin1", check=True
+    ).stdout.split()
     assert "cotile" in loaded
     assert not {"grpc", "asyncio", "onnxruntime", "rich", "typer", "concurrent.futures"} & set(loaded)
 

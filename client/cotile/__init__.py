@@ -6,6 +6,8 @@ with cotile.connect() as client:
     outputs = client.load("model.onnx").run({"x": x})
 """
 
+from typing import TYPE_CHECKING
+
 from cotile._binding import IOBinding
 from cotile._buffer import Buffer
 from cotile._client import Client, connect
@@ -75,3 +77,13 @@ __all__ = [
     "__version__",
     "connect",
 ]
+
+if not TYPE_CHECKING:  # Or a type checker would accept any name.
+
+    def __getattr__(name: str) -> object:
+        """`cotile.aio` is imported at its first use, so that other programs do not pay for asyncio."""
+        if name != "aio":
+            raise AttributeError(f"module 'cotile' has no attribute {name!r}")
+        import importlib
+
+        return importlib.import_module("cotile.aio")
