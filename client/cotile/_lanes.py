@@ -63,6 +63,7 @@ class Lane:
         self.arena: Arena | None = None
         #: The worker owes it an answer.
         self.in_flight = False
+        self._sent = 0.0
 
     def send(self, terms: Terms, inputs: Mapping[str, Any], deadline: Deadline) -> Route:
         arena = self.arena = self.arena or self._lanes.spare_arena()
@@ -72,10 +73,10 @@ class Lane:
         except (KeyError, AttributeError, TypeError):
             route, inputs, payload = self._plan(terms, inputs, deadline)
         try:
-            for place, value in zip(route.places, inputs.values(), strict=True):
+            for place, value in zip(route.places, inputs.values()):  # noqa: B905 (equal by their signature)
                 if place is not None:
                     place[...] = value
-            self.in_flight = True
+            self.in_flight, self._sent = True, monotonic()
             packets.send(self.socket, route.message, payload)
         except OSError:
             raise self._lost() from None
@@ -103,23 +104,23 @@ class Lane:
         return route, sketch.values, sketch.packer.memfd()
 
     def wait(self, route: Route, deadline: Deadline) -> None:
-        began, poll = monotonic(), self._poller.poll
+        """Returns when `receive` would not block."""
+        poll = self._poller.poll
         if route.quick:
-            while monotonic() - began < _SPIN:
+            while monotonic() - self._sent < _SPIN:
                 if poll(0):
                     return
                 os.sched_yield()  # On a full machine, whoever needs the core gets it.
         left = None if deadline is NEVER else deadline.left()
         if not poll(None if left is None else left * 1000):
             raise deadline.passed()
-        route.quick = self._may_spin and monotonic() - began < _SPIN
 
     def receive(self, route: Route) -> dict[str, Any]:
         try:
             message, fd = packets.receive(self.socket)
         except (EOFError, OSError):
             raise self._lost() from None
-        self.in_flight = False
+        self.in_flight, route.quick = False, self._may_spin and monotonic() - self._sent < _SPIN
         arena = self.arena
         assert arena
         if message != route.reply:
@@ -175,7 +176,8 @@ class Lanes:
             lane = self.take(deadline)
         try:
             route = lane.send(terms, inputs, deadline)
-            lane.wait(route, deadline)
+            if route.quick or deadline is not NEVER:
+                lane.wait(route, deadline)
             return lane.receive(route)
         finally:
             self.give_back(lane)

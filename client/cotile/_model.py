@@ -87,14 +87,17 @@ class Model:
 
     def _terms(self, outputs: Iterable[str] | None, timeout: float | None, keep: Iterable[str]) -> Terms:
         held = self._held
-        return Terms(
+        fields = (
             held.form,
             _values.names(outputs) if outputs else (),
             _values.names(keep) if keep else (),
             self._priority,
             0.0 if timeout is None or timeout > 1e6 else timeout or 1e-9,
             bool(held.connection.alone),
+            0,
+            0,
         )
+        return tuple.__new__(Terms, fields)  # A third of the cost of Terms(...).
 
     def output_shapes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int | None, ...] | None]:
         """The outputs' shapes for these inputs' shapes. None is a size, or a rank, that depends on the data."""

@@ -63,6 +63,10 @@ class Crew:
         self._busy_since = 0.0
         self._overseeing = threading.Event()
         self._overseen = False
+        #: While the leader is out on work that the source does not know of: who it is, and what tells the source.
+        self._stepped_out: tuple[int, Action] | None = None
+        #: The sockets are being read to their ends, for those who wait in `after_reading`.
+        self.draining = False
 
     def watch(self, fd: int, reader: Reader, writing: bool = False) -> None:
         events = select.EPOLLOUT if writing else select.EPOLLIN
@@ -108,6 +112,8 @@ class Crew:
             except Exception as error:
                 outcome = error
             with self.lock:
+                if self._stepped_out:
+                    self._hand_over()
                 then(outcome)
                 self.ring()
 
@@ -128,7 +134,34 @@ class Crew:
                     self._overseen = False
                     self._overseeing.clear()
 
+    def step_out(self, now: float, declare: Action) -> None:
+        """Lets a reader do short work without the lock. `declare` is called before any other thread acts."""
+        self._stepped_out = threading.get_ident(), declare
+        self._mind(now)
+        self.lock.release()
+
+    def step_in(self) -> bool:
+        """Returns whether the work stayed undeclared."""
+        self.lock.acquire()
+        undisturbed = self._stepped_out is not None and self._stepped_out[0] == threading.get_ident()
+        if undisturbed:
+            self._stepped_out, self._busy_since = None, 0.0
+        return undisturbed
+
+    def _declare(self) -> None:
+        """Whoever stepped out has lost the lead by the time that it is back."""
+        if stepped_out := self._stepped_out:
+            self._stepped_out, self._leader, self._busy_since = None, None, 0.0
+            stepped_out[1]()
+
+    def _mind(self, now: float) -> None:
+        self._busy_since = now
+        if not self._overseen:
+            self._overseen = True
+            self._overseeing.set()
+
     def _hand_over(self) -> None:
+        self._declare()
         self._leader, self._busy_since = None, 0.0
         self._recruit()
 
@@ -145,14 +178,18 @@ class Crew:
         lock.acquire()
         now = looked = clock()
         while True:
+            if self._stepped_out:
+                self._declare()
             if self._leader is None:
                 self._leader = me
             leading = self._leader is me
             if leading and now - looked > _LOOK:
-                now = looked = self._look(wait=False)
+                now = looked = self._look(me, wait=False)
+                if self._leader is not me:
+                    continue
             if (taken := source.take(now)) is None:
                 if leading:
-                    now = looked = self._look(wait=True)
+                    now = looked = self._look(me, wait=True)
                 else:
                     self._resting.append(me)
                     lock.release()
@@ -167,10 +204,7 @@ class Crew:
             elif seconds > SHORT:
                 self._hand_over()
             else:
-                self._busy_since = now
-                if not self._overseen:
-                    self._overseen = True
-                    self._overseeing.set()
+                self._mind(now)
             lock.release()
             source.execute(job)
             lock.acquire()
@@ -180,15 +214,17 @@ class Crew:
             source.complete(job, now)
             job = taken = None  # A resting thread must keep nothing alive.
 
-    def _look(self, wait: bool) -> float:
+    def _look(self, me: object, wait: bool) -> float:
         """Serves the sockets that are ready and the timers that are due. Returns the time."""
         waiting, timers = self._after_reading, self._timers
         if waiting:
             self._after_reading = []
-        drain = bool(waiting)
+        drain = self.draining = bool(waiting)
         for fd, _ in self._sleep() if wait and not drain else self._epoll.poll(0):
             if reader := self._readers.get(fd):
                 reader.on_ready(drain)
+                if self._leader is not me:
+                    return clock()
             elif fd == self._bell:
                 os.eventfd_read(fd)
         if drain:

@@ -35,15 +35,13 @@ class Figures:
         self._histogram = [0] * 48
         self._soon = False
 
-    def count(self, task: Task, seconds: float, now: float) -> None:
-        latency = now - task.arrived
+    def count(self, client: Tally, model: Tally, seconds: float, latency: float, failed: bool) -> None:
         self._histogram[int(abs(latency) * 1e6).bit_length()] += 1
-        for tally in (self.total, task.client.tally, task.tally):
-            assert tally is not None
+        for tally in (self.total, client, model):
             tally.requests += 1
             tally.device_seconds += seconds
             tally.latency_seconds += latency
-            if task.error:
+            if failed:
                 tally.failures += 1
 
     def count_merged(self, task: Task) -> None:

@@ -89,6 +89,10 @@ class Plan:
             )
         return self._bound[1]
 
+    def stop(self) -> None:
+        if self._bound:
+            self._bound[1].stop()
+
 
 class _InPieces(Call):
     """A batch beyond the largest bucket, as several runs of that bucket's size."""

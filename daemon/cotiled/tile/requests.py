@@ -20,6 +20,7 @@ from cotiled.tile import submissions
 from cotiled.tile.channel import Channel
 from cotiled.tile.client import Client
 from cotiled.tile.errands import AllocateTask, ReadTask, WriteTask
+from cotiled.tile.lanes import LaneRun
 from cotiled.tile.launches import BoundLaunch, LaunchTask
 from cotiled.tile.models import remember
 from cotiled.tile.plans import Plan
@@ -34,14 +35,6 @@ _PLANS_KEPT = 64
 _SCRATCH_KEPT = 16 << 20
 #: A longer message has its tensors inside, and will not come again.
 _LONGEST_KEPT = 4096
-
-
-def _leave_lane(task: Task) -> None:
-    """A call that was told to stop is spent, so its plan stays busy and is replaced."""
-    assert isinstance(task, RunTask)
-    task.plan.busy = task.stopped is not None
-    if task.channel.open:
-        task.client.lanes[task.channel] = None
 
 
 class Requests:
@@ -80,35 +73,28 @@ class Requests:
             return False
         try:
             if (kept := client.plans.get(message)) and not kept[0].busy:
-                plan, terms = kept
-                self._weight = 0
+                kept[1].again(lane)
             elif request := self._parse(message):
                 self._weight = len(message) if len(message) > packets.LONGEST_PACKET else 0
-                plan, terms = (
-                    Plan(client, request.run, self._arenas(fd)),
-                    Terms(client, request.run.submission),
-                )
+                plan = Plan(client, request.run, self._arenas(fd))
+                run = LaneRun(client, plan, Terms(client, request.run.submission))
                 if plan.repeatable and fd is None and len(message) < _LONGEST_KEPT:
-                    self._keep_plan(message, plan, terms)
-            else:
-                return False
-            task = client.lanes[lane] = RunTask(client, lane, 0, plan)
-            task.watchers = [*task.watchers, _leave_lane]
-            plan.busy = True
-            submissions.submit(client, task, terms, plan.grant, self._weight)
+                    self._keep_plan(message, plan, run)
+                run.submit(lane, self._weight)
         except Exception as error:
-            client.lanes[lane] = None
+            if lane.open:
+                client.lanes[lane] = None
             lane.fail(0, explained(error))
         return False
 
-    def _keep_plan(self, message: bytes, plan: Plan, terms: Terms) -> None:
+    def _keep_plan(self, message: bytes, plan: Plan, run: LaneRun) -> None:
         """Plans hold scratch arrays, so the older ones are capped in bytes too."""
         plans = self._client.plans
         plans.pop(message, None)
         held = sum(kept.footprint for kept, _ in plans.values())
         while held > _SCRATCH_KEPT:
             held -= plans.pop(next(iter(plans)))[0].footprint
-        remember(plans, message, (plan, terms), _PLANS_KEPT)
+        remember(plans, message, (plan, run), _PLANS_KEPT)
 
     def _parse(self, message: bytes) -> Request | None:
         try:

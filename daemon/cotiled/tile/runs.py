@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, cast
 from cotile_proto import packets
 from cotile_proto.errors import Error, RunFailed
 from cotile_proto.v1.service_pb2 import Reply
-from cotiled.drivers.base import Call, Engine, HostValue
+from cotiled.drivers.base import Engine, HostValue
 from cotiled.logs import log
 from cotiled.tile import merging
 from cotiled.tile.delivery import Answer
@@ -28,7 +28,6 @@ def _discard(task: Task) -> None:
 
 class RunTask(Task):
     engine: Engine
-    _call: Call | None = None
     _answer: Answer = (b"", None)
     _started = _rebuilt = False
 
@@ -80,7 +79,7 @@ class RunTask(Task):
 
     def _run(self, wide: bool) -> list[HostValue]:
         self._started = True
-        self._call = call = self.plan.call(self.engine)
+        call = self.plan.call(self.engine)
         if self.stopped:
             raise self.stopped
         return call.run(wide)
@@ -88,10 +87,13 @@ class RunTask(Task):
     def _deliver(self, results: list[HostValue]) -> None:
         self._answer = self.plan.delivery.deliver(results, self.request)
 
+    def ended_with(self, answer: Answer | None, error: Error | None) -> None:
+        """For a run that began before it was a task."""
+        self._answer, self.error = answer or self._answer, self.error or error
+
     def stop(self) -> bool:
         """It fails even if the engine gets to the end first, so what `cancel` answered is always true."""
-        if self._call:
-            self._call.stop()
+        self.plan.stop()
         self.error = self.stopped
         self.watchers = [*(watcher for watcher in self.watchers if watcher is not _discard), _discard]
         return True

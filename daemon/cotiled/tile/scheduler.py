@@ -115,6 +115,20 @@ class Scheduler(Generic[W]):
             return None
         return self._start(flow, now)
 
+    def width_if_idle(self, flow: Flow, now: float) -> int:
+        """For work that starts on an idle tile without coming here. Flows that take turns are a crowd."""
+        if flow is not self._expected and now < self._expected_until:
+            self._crowded_until = now + CROWD_MEMORY
+        self._expected, self._expected_until = flow, now + GRACE
+        return self.lanes if self._widens and now >= self._crowded_until else 1
+
+    def seize(self, work: W, width: int, started: float) -> Turn[W]:
+        """Gives such work, once added, the turn that it has taken."""
+        self._pop(work.flow, work.flow.waiting.index(work))
+        work.flow.running += 1
+        self.running.append(turn := Turn([work], width, started))
+        return turn
+
     def extend(self, turn: Turn[W], work: W) -> None:
         """Adds work that was never waiting here to a turn."""
         turn.works.append(work)

@@ -186,9 +186,17 @@ class Tile:
     def has_more(self) -> bool:
         return bool(self._errands) or self.scheduler.waiting()
 
+    def is_occupied(self) -> bool:
+        scheduler = self.scheduler
+        work = scheduler.running or self._errands or self._running_errands or scheduler.waiting()
+        return bool(work) or self.stopping or self.crew.draining
+
+    def is_wide(self, width: int) -> bool:
+        return width > 1 or not self.driver.widens
+
     def execute(self, turn: Turn[Task]) -> None:
         try:
-            turn.works[0].execute(turn.works, turn.width == self.scheduler.lanes or not self.driver.widens)
+            turn.works[0].execute(turn.works, self.is_wide(turn.width))
         except Exception as error:
             for task in turn.works:
                 task.error = explained(error)
@@ -224,8 +232,8 @@ class Tile:
                 request=task.request,
                 error=type(task.error).__name__,
             )
-        if not task.errand:
-            self.figures.count(task, seconds, now)
+        if task.tally:
+            self.figures.count(task.client.tally, task.tally, seconds, now - task.arrived, task.error is not None)
         for buffer in task.buffers:
             buffer.users.discard(task)
         if watchers := task.watchers:
