@@ -35,13 +35,7 @@ def distilgpt2(folder: Path) -> Path:
 
     def attend(x: str, layer: int) -> str:
         key, value = (
-            node(
-                "Concat",
-                f"past.{layer}.{kind}",
-                heads(x, layer, part),
-                axis=2,
-                output=f"present.{layer}.{kind}",
-            )
+            node("Concat", f"past.{layer}.{kind}", heads(x, layer, part), axis=2, output=f"present.{layer}.{kind}")
             for part, kind in ((1, "key"), (2, "value"))
         )
         scores = node("MatMul", heads(x, layer, 0), node("Transpose", key, perm=[0, 1, 3, 2]))

@@ -30,8 +30,6 @@ def resnet18(folder: Path) -> Path:
     x = graph.node("Flatten", graph.node("GlobalAveragePool", x))
     graph.node("Gemm", x, *graph.parameters("fc", "weight", "bias"), transB=1, output="logits")
     graph.save(
-        path,
-        {"image": (TensorProto.FLOAT, ["batch", 3, 224, 224])},
-        {"logits": (TensorProto.FLOAT, ["batch", 1000])},
+        path, {"image": (TensorProto.FLOAT, ["batch", 3, 224, 224])}, {"logits": (TensorProto.FLOAT, ["batch", 1000])}
     )
     return path

@@ -74,13 +74,7 @@ class Buffer:
 
     @classmethod
     def _adopt(cls, tile: Tile, handle: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Self:
-        return cls(
-            _Allocation(tile, handle, math.prod(shape) * dtype.itemsize),
-            shape,
-            dtype,
-            _dense_strides(shape),
-            0,
-        )
+        return cls(_Allocation(tile, handle, math.prod(shape) * dtype.itemsize), shape, dtype, _dense_strides(shape), 0)
 
     @property
     def nbytes(self) -> int:

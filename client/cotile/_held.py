@@ -36,12 +36,7 @@ class Held:
             connection.followers[self.handle] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Held, (
-            self.connection,
-            self._origin,
-            self._request.SerializeToString(),
-            self.loaded.SerializeToString(),
-        )
+        return Held, (self.connection, self._origin, self._request.SerializeToString(), self.loaded.SerializeToString())
 
     def replaced(self, loaded: Loaded) -> None:
         self.loaded = loaded

@@ -64,10 +64,7 @@ class Tile:
     def __init__(self, calls: Calls, opened: TileOpened, welcome: Welcome, inline: int) -> None:
         self.calls, self.device = calls, opened.device
         calls.credits, calls.max_message = welcome.credits, welcome.max_message_bytes
-        self.max_request, self._inline = (
-            welcome.max_request_bytes,
-            min(inline, welcome.max_message_bytes // 2),
-        )
+        self.max_request, self._inline = (welcome.max_request_bytes, min(inline, welcome.max_message_bytes // 2))
 
     def packer(self) -> codec.Packer:
         return codec.Packer(self._inline, self.max_request)

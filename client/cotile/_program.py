@@ -74,10 +74,7 @@ def fingerprint(arguments: Sequence[Any], tile: Tile) -> list[tuple[object, ...]
     return [
         (argument._check(tile), argument.offset, argument.strides)
         if type(argument) is Buffer
-        else (
-            type(argument),
-            bytes(argument.data) if isinstance(argument, np.generic | np.ndarray) else repr(argument),
-        )
+        else (type(argument), bytes(argument.data) if isinstance(argument, np.generic | np.ndarray) else repr(argument))
         for argument in arguments
     ]
 

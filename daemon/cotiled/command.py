@@ -11,20 +11,8 @@ from cotile_proto.errors import Error, InvalidArgument
 from cotile_proto.text import printable
 from cotiled import configuration, logs
 
-_METAVARS = {
-    "size": "SIZE",
-    "bytes": "SIZE",
-    "seconds": "TIME",
-    "period": "TIME",
-    "count": "N",
-    "percent": "N",
-}
-_METAVARS |= {
-    "accounts": "USER,@GROUP",
-    "paths": "NAME=PATH,...",
-    "models": "NAME=PATH,...",
-    "address": "HOST:PORT",
-}
+_METAVARS = {"size": "SIZE", "bytes": "SIZE", "seconds": "TIME", "period": "TIME", "count": "N", "percent": "N"}
+_METAVARS |= {"accounts": "USER,@GROUP", "paths": "NAME=PATH,...", "models": "NAME=PATH,...", "address": "HOST:PORT"}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -14,14 +14,7 @@ from cotile_proto.text import format_size
 _MAP_FIXED = 0x10
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [
-    ctypes.c_void_p,
-    ctypes.c_size_t,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_long,
-]
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
@@ -31,12 +24,7 @@ class Mapping:
     def __init__(self, fd: int, size: int, *, shared: bool) -> None:
         self.size = size
         self.address = self._map(None, fd, mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE)
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (self.address, False),
-        }
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (self.address, False)}
         weakref.finalize(self, _libc.munmap, self.address, size).atexit = False
 
     def _map(self, address: int | None, fd: int, flags: int) -> int:

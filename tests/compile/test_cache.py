@@ -14,17 +14,7 @@ import pytest
 import cotile
 from cotile_proto import blobs
 from tests import models
-from tests.compile.support import (
-    Unshared,
-    all_unloaded,
-    check,
-    entries,
-    flip,
-    half_made,
-    reseal,
-    serving,
-    total,
-)
+from tests.compile.support import Unshared, all_unloaded, check, entries, flip, half_made, reseal, serving, total
 from tests.daemon import until
 
 SEEDS = itertools.count(1)

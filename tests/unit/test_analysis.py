@@ -217,10 +217,7 @@ W = "w = Constant<value = float[2, 2] {1, 2, 3, 4}>() "
         (ints(f=[-1, 1]) + "s = Shape(x) r = Reshape(x, f) e = Exp(r) y = Reshape(e, s)", ""),
         ("y = Transpose(x)", "output 'y' does not have the batch as its first axis"),
         (ints(f=[-1]) + "y = Reshape(x, f)", "output 'y' does not have the batch as its first axis"),
-        (
-            "q, s, z = DynamicQuantizeLinear(x) y = Cast<to = 1>(q)",
-            "DynamicQuantizeLinear 'q' mixes the rows",
-        ),
+        ("q, s, z = DynamicQuantizeLinear(x) y = Cast<to = 1>(q)", "DynamicQuantizeLinear 'q' mixes the rows"),
         ("y = Softmax<axis = 0>(x)", "Softmax 'y' mixes"),
         (ints(a=[0]) + "m = ReduceMean(x, a) y = Sub(x, m)", "ReduceMean 'm' mixes"),
         ("a = Constant<value_int = 0>() y = CumSum(x, a)", "CumSum 'y' mixes"),

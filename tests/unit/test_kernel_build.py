@@ -17,11 +17,7 @@ BFLOAT16 = [
 
 @pytest.mark.parametrize(
     ("settings", "name", "number"),
-    [
-        ({}, "llvm", 43),
-        ({"lts": True}, "translator", 6),
-        ({"lts": True, "spirv_generator": "llvm"}, "llvm", 43),
-    ],
+    [({}, "llvm", 43), ({"lts": True}, "translator", 6), ({"lts": True, "spirv_generator": "llvm"}, "llvm", 43)],
 )
 def test_the_settings_choose_the_generator(tmp_path, settings, name, number):
     record = build(tmp_path, kernels.SAXPY, **settings)
@@ -56,12 +52,7 @@ def test_other_options_are_refused(tmp_path, options):
 
 @pytest.mark.parametrize(
     "line",
-    [
-        '#include "{}"',
-        '%:inc\\\nlude "{}"',
-        '#define F "{}"\n#include F',
-        'constant char c[] = {{\n#embed "{}"\n}};',
-    ],
+    ['#include "{}"', '%:inc\\\nlude "{}"', '#define F "{}"\n#include F', 'constant char c[] = {{\n#embed "{}"\n}};'],
 )
 def test_no_file_of_the_host_can_be_included(tmp_path, line):
     header = tmp_path / "header.h"

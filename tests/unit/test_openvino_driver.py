@@ -159,10 +159,7 @@ def test_an_initializer_may_be_left_out_but_not_supplied(bench: Bench) -> None:
 @pytest.mark.parametrize("size", [0, 1, 8])
 def test_a_size_below_the_lower_bound_runs(bench: Bench, size: int) -> None:
     engine = bench.load(DOUBLE, bounds={"n": Range(lower=4, upper=8)})
-    assert np.array(engine.prepare({"x": np.ones(size, np.float32)}, {"y": None}).run(True)).shape == (
-        1,
-        size,
-    )
+    assert np.array(engine.prepare({"x": np.ones(size, np.float32)}, {"y": None}).run(True)).shape == (1, size)
 
 
 def test_a_fixed_dimension_reaches_the_compiler(bench: Bench) -> None:

@@ -34,12 +34,7 @@ def test_the_cpu_runtime_joins_the_users_own_once():
 
 def test_each_tile_is_listed_once_whatever_shows_it():
     cards = (FIRST, FIRST, SECOND, SECOND)
-    found = [
-        *gpus("", "", "", "", platform=2, backend="opencl"),
-        *gpus(*cards),
-        *gpus(*cards, platform=1),
-        CPU,
-    ]
+    found = [*gpus("", "", "", "", platform=2, backend="opencl"), *gpus(*cards), *gpus(*cards, platform=1), CPU]
     assert listed(found) == [
         ("sycl:cpu", "", ""),
         ("sycl:gpu.0", "0", f"{FIRST}/0"),

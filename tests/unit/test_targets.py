@@ -78,16 +78,7 @@ def test_an_htp_target_is_a_copy_with_one_spelling():
 
 
 @pytest.mark.parametrize(
-    "spec",
-    [
-        "qnn,",
-        "qnn,arch=73",
-        "qnn,htp_arch=v73",
-        "qnn,id=1,id=2",
-        "qnn,id=x",
-        "qnn,type=tpu",
-        "cpu,htp_arch=73",
-    ],
+    "spec", ["qnn,", "qnn,arch=73", "qnn,htp_arch=v73", "qnn,id=1,id=2", "qnn,id=x", "qnn,type=tpu", "cpu,htp_arch=73"]
 )
 def test_a_malformed_spec_is_refused(spec):
     with pytest.raises(InvalidArgument):

@@ -36,12 +36,7 @@ def _run_clang(source: str, options: str, internal_options: str) -> bytes:
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
     no_headers = (None, 0, None, None, ctypes.c_size_t(0))
     failed = clang.Compile(
-        source.encode(),
-        *no_headers,
-        options.encode(),
-        internal_options.encode(),
-        b"300",
-        ctypes.byref(result),
+        source.encode(), *no_headers, options.encode(), internal_options.encode(), b"300", ctypes.byref(result)
     )
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     if not result:

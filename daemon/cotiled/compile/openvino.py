@@ -110,10 +110,7 @@ def _precision(ports: list[ValueInfoProto], options: CompileOptions, target: Dev
     """Without a wish: f32, unless a device that is built for f16 gets a model whose ports are all f16."""
     able = runtime.core().get_property(target.selector["device"], "OPTIMIZATION_CAPABILITIES")
     offered = [name for name, capability in _CAPABILITIES.items() if capability in able]
-    reals = {runtime.TYPE_NAMES[value.type.tensor_type.elem_type] for value in ports} & {
-        "f64",
-        *_CAPABILITIES,
-    }
+    reals = {runtime.TYPE_NAMES[value.type.tensor_type.elem_type] for value in ports} & {"f64", *_CAPABILITIES}
     if options.precision != CompileOptions.MODEL:
         wanted = CompileOptions.Precision.Name(options.precision).lower()
     elif reals == {"f16"} and target.type != "cpu":

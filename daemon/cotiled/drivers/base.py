@@ -114,11 +114,7 @@ class Program(ABC):
 
     @abstractmethod
     def prepare(
-        self,
-        kernel: str,
-        global_range: Sequence[int],
-        local_range: Sequence[int],
-        arguments: Sequence[KernelArgument],
+        self, kernel: str, global_range: Sequence[int], local_range: Sequence[int], arguments: Sequence[KernelArgument]
     ) -> Launch:
         """The arguments match the signature already. Ranges are in OpenCL's order; the local may be empty.
 

@@ -18,11 +18,7 @@ from cotiled.settings import Settings
 
 #: Each driver, and the package without which it has no devices.
 _DRIVERS = {"ort": "onnxruntime", "openvino": "openvino", "sycl": "dpctl"}
-_EXTRAS = {
-    "openvino:": ("openvino", "openvino"),
-    "sycl:": ("sycl", "dpctl"),
-    "ort:qnn": ("qnn", "onnxruntime_qnn"),
-}
+_EXTRAS = {"openvino:": ("openvino", "openvino"), "sycl:": ("sycl", "dpctl"), "ort:qnn": ("qnn", "onnxruntime_qnn")}
 _CPU = "ort:cpu"
 
 
@@ -95,9 +91,7 @@ class Catalog:
     async def _select(self, spec: str, candidates: Sequence[Device], *, compiling: bool) -> Device:
         try:
             return targets.select(
-                spec,
-                [d for d in candidates if compiling or d.virtual or self._served(d)],
-                compiling=compiling,
+                spec, [d for d in candidates if compiling or d.virtual or self._served(d)], compiling=compiling
             )
         except NotFound:
             everything = await self.all()

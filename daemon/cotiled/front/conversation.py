@@ -7,15 +7,7 @@ from contextlib import contextmanager
 
 import structlog
 
-from cotile_proto.errors import (
-    Cancelled,
-    Error,
-    InvalidArgument,
-    LimitExceeded,
-    Unavailable,
-    Unsupported,
-    to_failure,
-)
+from cotile_proto.errors import Cancelled, Error, InvalidArgument, LimitExceeded, Unavailable, Unsupported, to_failure
 from cotile_proto.v1.service_pb2 import OpenTile, Progress, Reply, Request
 from cotiled.front.clients import Client
 from cotiled.front.front import Front
@@ -72,16 +64,7 @@ class Conversation:
             if task := self._tasks.get(request.cancel.request):
                 task.cancel()
             await self._reply(request.id, Reply())
-        elif name in (
-            "load",
-            "compile",
-            "open_tile",
-            "devices",
-            "cache",
-            "unload",
-            "output_shapes",
-            "policy",
-        ):
+        elif name in ("load", "compile", "open_tile", "devices", "cache", "unload", "output_shapes", "policy"):
             if request.id in self._tasks or len(self._tasks) >= _MOST_AT_ONCE:
                 busy = LimitExceeded(f"a client may have {_MOST_AT_ONCE} requests with the front, each with its own id")
                 await self._reply(request.id, Reply(failure=to_failure(busy)))

@@ -35,11 +35,7 @@ class Holdings:
                 raise DeviceLost(f"the worker for {copy.worker.device.name} was replaced")
             # With no client in the worker to give it to, this still checks the buckets and compiles them.
             grant = Grant(
-                client=client.id,
-                handle=handle,
-                model=copy.id,
-                serving=holding.serving,
-                options=holding.options,
+                client=client.id, handle=handle, model=copy.id, serving=holding.serving, options=holding.options
             )
             await copy.worker.call(child, Order(grant=grant))
             if client.key not in self._clients.by_key or (had and handle not in client.holdings):

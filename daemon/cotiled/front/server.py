@@ -57,10 +57,7 @@ class GrpcServer:
                 )
                 raise InvalidArgument(f"listen: cannot listen on {settings.listen}: {reasons}") from None
             log.info(
-                "listening on TCP",
-                host=settings.listen.rpartition(":")[0],
-                port=port,
-                tls=bool(settings.tls_cert),
+                "listening on TCP", host=settings.listen.rpartition(":")[0], port=port, tls=bool(settings.tls_cert)
             )
         self._health.serve("", SERVICE.full_name)
         spawn(self._announce_models())

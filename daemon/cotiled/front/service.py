@@ -10,6 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+import uvloop
+
 from cotile_proto import __version__, places
 from cotile_proto.errors import Error
 from cotiled import configuration, logs
@@ -32,7 +34,7 @@ def serve(settings: Settings, read_settings: Callable[[], Settings]) -> None:
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     with sockets.claimed(settings):
-        asyncio.run(Service(settings, read_settings).run())
+        uvloop.run(Service(settings, read_settings).run())
 
 
 class Service:

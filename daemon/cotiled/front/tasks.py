@@ -40,10 +40,7 @@ class Once(Generic[T]):
         self._flights: dict[Hashable, tuple[asyncio.Task[T], list[Progress], list[str]]] = {}
 
     async def do(
-        self,
-        key: Hashable,
-        work: Callable[[Progress], Coroutine[Any, Any, T]],
-        progress: Progress = lambda _: None,
+        self, key: Hashable, work: Callable[[Progress], Coroutine[Any, Any, T]], progress: Progress = lambda _: None
     ) -> T:
         if key not in self._flights or self._flights[key][0].done():
             listeners: list[Progress] = []

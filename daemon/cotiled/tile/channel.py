@@ -17,12 +17,7 @@ class Channel:
     """While the peer leaves replies unread, its requests are left unread too, so neither piles up."""
 
     def __init__(
-        self,
-        sock: socket.socket,
-        crew: Crew,
-        limit: int,
-        handle: Handler,
-        closed: Callable[["Channel"], object],
+        self, sock: socket.socket, crew: Crew, limit: int, handle: Handler, closed: Callable[["Channel"], object]
     ) -> None:
         self._socket, self._crew, self._limit = sock, crew, limit
         self._handle, self._closed = handle, closed

@@ -73,9 +73,7 @@ class Figures:
         for client in tile.clients.values():
             account = client.account
             held = Memory(
-                allocated_bytes=account.allocated,
-                held_back_bytes=account.held_back,
-                shared_bytes=account.shared,
+                allocated_bytes=account.allocated, held_back_bytes=account.held_back, shared_bytes=account.shared
             )
             figures.clients.add(id=client.id, usage=client.tally.usage(queued.get(client.tally, 0)), memory=held)
         for model in tile.models.values():

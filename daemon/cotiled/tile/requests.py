@@ -130,10 +130,7 @@ class Requests:
         client, key = self._client, b"\0" + launch.SerializeToString()  # No request begins so.
         if not (kept := client.plans.get(key)):
             kept = remember(
-                client.plans,
-                key,
-                (BoundLaunch(client, launch), Terms(client, launch.submission)),
-                _PLANS_KEPT,
+                client.plans, key, (BoundLaunch(client, launch), Terms(client, launch.submission)), _PLANS_KEPT
             )
         bound, terms = kept
         if not (stream := client.streams.get(terms.queue)):
@@ -169,10 +166,7 @@ class Requests:
     def create_queue(self, create: pb.CreateQueue, request: int, fd: int | None) -> None:
         if create.priority not in self._client.flows:
             raise InvalidArgument(f"{create.priority} is no priority")
-        order, gate = (
-            OutOfOrder() if create.out_of_order else InOrder(),
-            Batched() if create.batched else Immediate(),
-        )
+        order, gate = (OutOfOrder() if create.out_of_order else InOrder(), Batched() if create.batched else Immediate())
         self._give_handle(request, self._client.add_queue(Queue(order, gate, self._tile.unblock, create.priority)))
 
     def flush(self, flush: pb.Flush, request: int, fd: int | None) -> None:

@@ -28,11 +28,7 @@ class Terms:
             raise InvalidArgument(f"{priority} is no priority")
         if not 0 <= message.timeout_seconds < math.inf:
             raise InvalidArgument(f"a time-out must be a positive number of seconds, not {message.timeout_seconds}")
-        self.flow, self.timeout, self.after = (
-            client.flows[priority],
-            message.timeout_seconds,
-            tuple(message.after),
-        )
+        self.flow, self.timeout, self.after = (client.flows[priority], message.timeout_seconds, tuple(message.after))
         self.ticket = message.ticket
         self.retries, self.alone = message.retries, message.alone or message.retries > 0
 
@@ -41,27 +37,13 @@ def submit(client: Client, task: Task, terms: Terms, grant: Grant, weight: int =
     task.flow, task.alone = terms.flow, terms.alone
     if terms.retries:
         _put_on_trial(
-            client,
-            task,
-            Trial(client=client.id, ticket=terms.ticket, model=grant.model.id, retries=terms.retries),
+            client, task, Trial(client=client.id, ticket=terms.ticket, model=grant.model.id, retries=terms.retries)
         )
-    accept(
-        client,
-        task,
-        terms.queue,
-        _unfinished(client, terms.after) if terms.after else (),
-        terms.timeout,
-        weight,
-    )
+    accept(client, task, terms.queue, _unfinished(client, terms.after) if terms.after else (), terms.timeout, weight)
 
 
 def accept(
-    client: Client,
-    task: Task,
-    queue: Queue,
-    after: Sequence[Task] = (),
-    timeout: float = 0.0,
-    weight: int = 0,
+    client: Client, task: Task, queue: Queue, after: Sequence[Task] = (), timeout: float = 0.0, weight: int = 0
 ) -> None:
     """`weight` is the memory that the request's own data takes until it ends."""
     tile, account = client.tile, client.account

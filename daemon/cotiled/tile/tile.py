@@ -226,12 +226,7 @@ class Tile:
             task.answer()
         else:
             task.channel.fail(task.request, task.error)
-            log.debug(
-                "a request failed",
-                client=task.client.id,
-                request=task.request,
-                error=type(task.error).__name__,
-            )
+            log.debug("a request failed", client=task.client.id, request=task.request, error=type(task.error).__name__)
         if task.tally:
             self.figures.count(task.client.tally, task.tally, seconds, now - task.arrived, task.error is not None)
         for buffer in task.buffers:

@@ -455,10 +455,7 @@ class Inspection(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     FILES_FIELD_NUMBER: _builtins.int
-    PARTIAL_FIELD_NUMBER: _builtins.int
     NATIVE_FIELD_NUMBER: _builtins.int
-    partial: _builtins.bool
-    """Some of them may refer to more: inspect again with those staged."""
     native: _builtins.str
     """Why loading this runs native code of the client's; empty if it does not."""
     @_builtins.property
@@ -469,12 +466,11 @@ class Inspection(_message.Message):
         self,
         *,
         files: _abc.Iterable[_builtins.str] | None = ...,
-        partial: _builtins.bool = ...,
         native: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "native", b"native", "partial", b"partial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "native", b"native"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -71,11 +71,7 @@ class SyclProgram(Program):
         self._most_local_bytes: int = device.local_mem_size
 
     def prepare(
-        self,
-        kernel: str,
-        global_range: Sequence[int],
-        local_range: Sequence[int],
-        arguments: Sequence[KernelArgument],
+        self, kernel: str, global_range: Sequence[int], local_range: Sequence[int], arguments: Sequence[KernelArgument]
     ) -> Launch:
         if math.prod(global_range) > _MOST_ITEMS:
             raise InvalidArgument(
