@@ -15,6 +15,7 @@ from tests.daemon import Daemon
 
 OWN, COTILE, TRITON, MLSERVER = "in-process", "cotile", "Triton", "MLServer"
 BATCHING, OPENVINO, TRITONCLIENT = "cotile, batching", "cotile, batching, openvino:cpu", "cotile, tritonclient"
+EMPTY = "cotile, client.empty"
 
 
 @dataclass
@@ -70,6 +71,11 @@ def _contestants(
             daemon = stack.enter_context(Daemon())
             entered[name] = _Contestant(
                 sdk, "cotile", {"path": work.path, "address": daemon.address} | keywords, (daemon.process.pid,)
+            )
+        if work.name == "602KB":
+            daemon = stack.enter_context(Daemon())
+            entered[EMPTY] = _Contestant(
+                sdk, "cotile_empty", {"path": work.path, "address": daemon.address}, (daemon.process.pid,)
             )
         url = f"127.0.0.1:{servers.free_port()}"
         daemon = stack.enter_context(Daemon("--listen", url, "--models", f"model={work.path}"))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.figures import Figure, ratio, row, show
-from benchmarks.peers.contest import BATCHING, COTILE, MLSERVER, OPENVINO, OWN, TRITON, TRITONCLIENT, Result
+from benchmarks.peers.contest import BATCHING, COTILE, EMPTY, MLSERVER, OPENVINO, OWN, TRITON, TRITONCLIENT, Result
 
 #: By workload and number of clients, then by contestant.
 Results = dict[tuple[str, int], dict[str, Result]]
@@ -12,6 +12,7 @@ Results = dict[tuple[str, int], dict[str, Result]]
 _TARGETS = [
     ("tiny", 1, "p50", TRITON, COTILE, ">= 6"),
     ("tiny", 8, "rate", COTILE, TRITON, ">= 10"),
+    ("602KB", 8, "rate", EMPTY, TRITON, ">= 5"),
     ("602KB", 8, "rate", COTILE, TRITON, ">= 5"),
     ("MiniLM", 1, "p50", COTILE, OWN, "<= 1.05"),
     ("ResNet-18", 1, "p50", COTILE, OWN, "<= 1.05"),
@@ -21,7 +22,7 @@ _TARGETS = [
     ("tiny", 8, "rate", TRITONCLIENT, MLSERVER, ">= 1.5"),
 ]
 _COLOURS = {OWN: "#8c8c8c", COTILE: "#0b5cad", BATCHING: "#3d8fdc", OPENVINO: "#8cc1f0", TRITONCLIENT: "#7a5cc4"}
-_COLOURS |= {TRITON: "#5a9e1b", MLSERVER: "#e08a1e"}
+_COLOURS |= {EMPTY: "#3d8fdc", TRITON: "#5a9e1b", MLSERVER: "#e08a1e"}
 
 
 def _case(work: str, clients: int) -> str:

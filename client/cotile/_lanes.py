@@ -36,8 +36,9 @@ _SMALLEST_ARENA = 64 << 10
 _LARGEST_KEPT = 512 << 20
 #: Results from this size are handed over where they lie, as long as the caller holds few such.
 _LEND_FROM, _MOST_LENT = 128 << 10, 16
-#: An answer that came within this is polled for next time, for as long.
-_SPIN = 0.00015
+#: After so many answers in a row that came within this time, the next is polled for, for as long. On a
+#: crowded machine such streaks are rare.
+_STREAK, _SPIN = 4, 0.00015
 
 
 def read_payload(fd: int) -> codec.Array:
@@ -59,7 +60,7 @@ class Lane:
         self._poller = select.poll()
         self._poller.register(sock, select.POLLIN)
         # A socket that gevent has patched waits by yielding, and must not be polled in a loop.
-        self._may_spin = type(sock).__module__ == "socket"
+        self._spin = _SPIN if type(sock).__module__ == "socket" else 0.0
         self.arena: Arena | None = None
         #: The worker owes it an answer.
         self.in_flight = False
@@ -106,7 +107,7 @@ class Lane:
     def wait(self, route: Route, deadline: Deadline) -> None:
         """Returns when `receive` would not block."""
         poll = self._poller.poll
-        if route.quick:
+        if route.streak >= _STREAK:
             while monotonic() - self._sent < _SPIN:
                 if poll(0):
                     return
@@ -120,7 +121,8 @@ class Lane:
             message, fd = packets.receive(self.socket)
         except (EOFError, OSError):
             raise self._lost() from None
-        self.in_flight, route.quick = False, self._may_spin and monotonic() - self._sent < _SPIN
+        self.in_flight = False
+        route.streak = route.streak + 1 if monotonic() - self._sent < self._spin else 0
         arena = self.arena
         assert arena
         if message != route.reply:
@@ -176,7 +178,7 @@ class Lanes:
             lane = self.take(deadline)
         try:
             route = lane.send(terms, inputs, deadline)
-            if route.quick or deadline is not NEVER:
+            if route.streak >= _STREAK or deadline is not NEVER:
                 lane.wait(route, deadline)
             return lane.receive(route)
         finally:

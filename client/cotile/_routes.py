@@ -94,8 +94,8 @@ class Route:
         self.reply = b""
         self.outputs: list[tuple[str, codec.Array, int]] = []
         self.output_bytes = 0
-        #: Whether the last answer came sooner than a sleep and a wake-up take.
-        self.quick = False
+        #: How many answers in a row have come quickly.
+        self.streak = 0
 
     def learn(self, message: bytes, reply: Reply, arena: Arena) -> bool:
         """Remembers a reply whose outputs all lie in the arena."""

@@ -24,7 +24,8 @@ SHORT = 0.0004
 #: While it has work waiting, the leader still looks at the sockets this often.
 _LOOK = 0.0003
 _OVERSEE = 0.02
-#: How long the leader polls before it sleeps, if the last request came as soon as that.
+#: How long the leader polls before it sleeps, if the last request came as soon as that, and from the
+#: same socket as the one before. A crowd needs the core for its clients.
 _SPIN = 0.00015
 
 
@@ -58,6 +59,7 @@ class Crew:
         self._leader: object = None
         self._asleep = False
         self._eager = False
+        self._last_events: list[tuple[int, int]] = []
         self._resting: list[threading.Lock] = []
         #: When the leader began the work that it is doing itself; 0 while it does none.
         self._busy_since = 0.0
@@ -245,7 +247,7 @@ class Crew:
         while self._eager and not (events := poll(0, 64)) and clock() - began < _SPIN:
             os.sched_yield()  # On a full machine, whoever needs the core gets it.
         events = events or poll(timeout, 256)
-        self._eager = clock() - began < _SPIN
+        self._eager, self._last_events = events == self._last_events and clock() - began < _SPIN, events
         self.lock.acquire()
         self._asleep = False
         return events

@@ -15,6 +15,9 @@ from cotiled.tile.scheduler import Turn
 from cotiled.tile.tile import explained
 from cotiled.tile.work import RUNNING, Task
 
+#: A lone client's run takes every core, so others would wait for it even if they were read meanwhile.
+_LONE = 0.008
+
 
 class LaneRun:
     _turn: Turn[Task]
@@ -42,11 +45,13 @@ class LaneRun:
 
     def again(self, lane: Channel) -> None:
         tile, plan, model = self._tile, self._plan, self._model
-        if not self._ordinary or self._cost.seconds > SHORT or model.suspects or tile.is_occupied():
+        began, seconds, flow = clock(), self._cost.seconds, self._terms.flow
+        brief = seconds < SHORT or (seconds < _LONE and tile.driver.widens and tile.scheduler.is_lone(flow, began))
+        if not (brief and self._ordinary) or model.suspects or tile.is_occupied():
             self.submit(lane)
             return
-        began, engine, answer, error = clock(), model.engines[()], None, None
-        width = tile.scheduler.width_if_idle(self._terms.flow, began)
+        engine, answer, error = model.engines[()], None, None
+        width = tile.scheduler.width_if_idle(flow, began)
         self._out = lane, began, width
         tile.crew.step_out(began, self._declare)
         try:

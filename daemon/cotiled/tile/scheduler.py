@@ -115,6 +115,10 @@ class Scheduler(Generic[W]):
             return None
         return self._start(flow, now)
 
+    def is_lone(self, flow: Flow, now: float) -> bool:
+        """Whether the flow had the last turn, and no crowd is about."""
+        return flow is self._expected and now >= self._crowded_until
+
     def width_if_idle(self, flow: Flow, now: float) -> int:
         """For work that starts on an idle tile without coming here. Flows that take turns are a crowd."""
         if flow is not self._expected and now < self._expected_until:
