@@ -11,6 +11,7 @@ import os
 import select
 import socket
 import threading
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from time import monotonic
@@ -67,14 +68,27 @@ class Lane:
         self._sent = 0.0
 
     def send(self, terms: Terms, inputs: Mapping[str, Any], deadline: Deadline) -> Route:
+        arena = self.arena
+        if arena and (route := arena.latest) and route.terms is terms and route.refill(inputs):
+            self.in_flight, self._sent = True, monotonic()
+            try:
+                self.socket.send(route.message, packets.NO_SIGNAL)
+            except OSError:
+                raise self._lost() from None
+            return route
+        return self._send_other(terms, inputs, deadline)
+
+    def _send_other(self, terms: Terms, inputs: Mapping[str, Any], deadline: Deadline) -> Route:
         arena = self.arena = self.arena or self._lanes.spare_arena()
         payload = None
         try:
             route = arena.routes[signature(terms, inputs)]  # type: ignore[union-attr]
         except (KeyError, AttributeError, TypeError):
             route, inputs, payload = self._plan(terms, inputs, deadline)
+        assert self.arena
+        route.terms, self.arena.latest = terms, route if route.refillable else None
         try:
-            for place, value in zip(route.places, inputs.values()):  # noqa: B905 (equal by their signature)
+            for place, value in zip(route.places, inputs.values(), strict=True):
                 if place is not None:
                     place[...] = value
             self.in_flight, self._sent = True, monotonic()
@@ -148,6 +162,7 @@ class Lane:
         ):
             self._lanes.unforeseen = min(max(self._lanes.unforeseen, payload.size * 5 // 4), _LARGEST_KEPT // 2)
             arena.routes.clear()
+            arena.latest = None
         shared = arena.bytes.view()
         shared.flags.writeable = False  # So what lies there is copied.
         return _values.read_outputs(reply, lambda number: shared if number or payload is None else payload, self._tile)
@@ -160,11 +175,11 @@ class Lane:
 class Lanes:
     def __init__(self, tile: Tile) -> None:
         self.tile = tile
-        self._all: set[Lane] = set()
+        #: Weak, so that a lane that an interrupt made its user drop closes, and leaves room for another.
+        self._all: weakref.WeakSet[Lane] = weakref.WeakSet()
         self.idle: list[Lane] = []
-        self._seats = threading.BoundedSemaphore(MOST_LANES)
         self._freed = threading.Condition()
-        self._waiting = 0
+        self._waiting = self._opening = 0
         self._spare: list[Arena] = []
         self._lent: set[int] = set()
         self._numbers = itertools.count(1)
@@ -192,38 +207,36 @@ class Lanes:
                 while True:
                     with suppress(IndexError):
                         return self.idle.pop()
-                    if self._seats.acquire(blocking=False):
+                    if len(self._all) + self._opening < MOST_LANES:
+                        self._opening += 1
                         break
-                    if not self._freed.wait(deadline.left()):
+                    if (left := deadline.left()) == 0:
                         raise deadline.passed()
+                    self._freed.wait(min(left or 1.0, 1.0))
             finally:
                 self._waiting -= 1
         try:
             pending = self.tile.calls.start(Request(open_lane=OpenLane()), takes_socket=True)
             pending.result(deadline)
-        except BaseException:
-            self._seats.release()
-            self._wake()
-            raise
-        self._all.add(lane := Lane(self, pending.payload))
-        return lane
+            self._all.add(lane := Lane(self, pending.payload))
+            return lane
+        finally:
+            with self._freed:
+                self._opening -= 1
+                self._freed.notify()
 
     def give_back(self, lane: Lane) -> None:
         if lane.in_flight or self.tile.calls.lost:
             self._all.discard(lane)
             lane.socket.close()
             lane.arena = None  # The worker may still be writing there.
-            self._seats.release()
         else:
             if lane.arena and lane.arena.mapping.size > _LARGEST_KEPT:
                 lane.arena = None
             self.idle.append(lane)
         if self._waiting:
-            self._wake()
-
-    def _wake(self) -> None:
-        with self._freed:
-            self._freed.notify()
+            with self._freed:
+                self._freed.notify()
 
     def spare_arena(self) -> Arena | None:
         try:

@@ -1,5 +1,6 @@
 """A loaded model, and plain inference on it."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -19,6 +20,10 @@ class Model:
 
     def __init__(self, held: Held, priority: int) -> None:
         self._held, self._priority = held, priority
+        self._usual: tuple[Iterable[str] | None, Terms | None] = None, None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._held, self._priority)
 
     @property
     def inputs(self) -> list[NodeArg]:
@@ -86,18 +91,17 @@ class Model:
                 loss = error
 
     def _terms(self, outputs: Iterable[str] | None, timeout: float | None, keep: Iterable[str]) -> Terms:
-        held = self._held
-        fields = (
-            held.form,
-            _values.names(outputs) if outputs else (),
-            _values.names(keep) if keep else (),
-            self._priority,
-            0.0 if timeout is None or timeout > 1e6 else timeout or 1e-9,
-            bool(held.connection.alone),
-            0,
-            0,
-        )
-        return tuple.__new__(Terms, fields)  # A third of the cost of Terms(...).
+        """The same object as last time, where that will do: a lane knows a repeated run by it."""
+        held, (asked, terms) = self._held, self._usual
+        plain = timeout is None and not keep and not held.connection.alone
+        if plain and terms and terms.form is held.form and type(outputs) is type(asked) and outputs == asked:
+            return terms
+        wanted, kept = _values.names(outputs) if outputs else (), _values.names(keep) if keep else ()
+        seconds = 0.0 if timeout is None or timeout > 1e6 else timeout or 1e-9
+        terms = Terms(held.form, wanted, kept, self._priority, seconds, bool(held.connection.alone))
+        if plain and (outputs is None or type(outputs) in (list, tuple)):
+            self._usual = copy.copy(outputs), terms
+        return terms
 
     def output_shapes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int | None, ...] | None]:
         """The outputs' shapes for these inputs' shapes. None is a size, or a rank, that depends on the data."""

@@ -9,7 +9,7 @@ import numpy as np
 from cotile import _values
 from cotile._arenas import Shared, mapping_of
 from cotile._link import Terms, Tile
-from cotile_proto import codec, dtypes
+from cotile_proto import codec, dtypes, packets
 from cotile_proto.v1.service_pb2 import Reply
 
 #: From this size, looking whether an input lies in shared memory already costs less than copying it.
@@ -35,6 +35,8 @@ class Arena:
     def __init__(self, mapping: Shared) -> None:
         self.mapping, self.bytes = mapping, mapping.array()
         self.routes: dict[Hashable, Route] = {}
+        #: The last run's, if `refill` can repeat it.
+        self.latest: Route | None = None
 
     def remember(self, key: Hashable, route: "Route") -> None:
         if len(self.routes) >= _ROUTES_KEPT:
@@ -46,7 +48,7 @@ class Sketch:
     """A checked run whose tensors have places, counted from the start of an arena yet to be chosen."""
 
     def __init__(self, tile: Tile, terms: Terms, inputs: Mapping[str, Any]) -> None:
-        contract = terms.form.contract
+        self.terms, contract = terms, terms.form.contract
         self.values, shapes = _values.plain_inputs(terms, inputs, tile)
         self.request, self.packer = _values.plain_request(terms), tile.packer()
         self.repeatable = not terms.keep and all(map(is_plain, self.values.values()))
@@ -90,6 +92,11 @@ class Route:
             self.places.append(place)
         run.room.arena, run.room.offset, run.room.size = number, sketch.used, arena.bytes.size - sketch.used
         self.message = sketch.request.SerializeToString()
+        self.terms = sketch.terms
+        small = sketch.repeatable and all(value.nbytes < _WORTH_LOOKING for value in sketch.values.values())
+        self.refillable = small and len(self.message) <= packets.LONGEST_PACKET
+        placed = zip(sketch.values, self.places, strict=True)
+        self._slots = [(name, place.shape, place.dtype, place) for name, place in placed if place is not None]
         #: The last reply, if all its outputs lay in the arena, with their names, views and offsets.
         self.reply = b""
         self.outputs: list[tuple[str, codec.Array, int]] = []
@@ -97,11 +104,23 @@ class Route:
         #: How many answers in a row have come quickly.
         self.streak = 0
 
+    def refill(self, inputs: Mapping[str, Any]) -> bool:
+        """Copies the inputs in, if they are like the last. For small ones this is quicker than a signature."""
+        if type(inputs) is not dict or len(inputs) != len(self._slots):
+            return False
+        for name, shape, dtype, place in self._slots:
+            value = inputs.get(name)
+            if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
+                return False
+            place[...] = value
+        return True
+
     def learn(self, message: bytes, reply: Reply, arena: Arena) -> bool:
         """Remembers a reply whose outputs all lie in the arena."""
         values = reply.outputs.values
         if not all(value.tensor.region.arena for value in values):
             return False
+        self.reply = b""  # An interrupt must not leave the old reply with the new outputs.
         self.outputs = [
             (value.name, codec.read_tensor(value.tensor, lambda _: arena.bytes), value.tensor.region.offset)
             for value in values

@@ -27,6 +27,7 @@ class LaneRun:
         self._tile, self._model, self._cost = client.tile, plan.grant.model, plan.layout.cost
         # The scheduler must see what it may merge or rank, and the front must hear of a retry.
         special = plan.layout.group or plan.layout.variant or terms.retries or terms.after
+        special = special or 0 < terms.timeout < 2 * _LONE  # It could expire before a timer would be heard.
         self._ordinary = not special and terms.queue is client.loose and terms.flow.weight == 1
 
     def submit(self, lane: Channel, weight: int = 0) -> RunTask:
