@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from cotile._cli.execute import _deaf_flag
 from tests import models
 from tests.homes import home  # noqa: F401
 
@@ -29,6 +30,7 @@ def child(session):
     print("child", session.twice([1]), hasattr(ort.InferenceSession(sys.argv[1]), "_sess"), flush=True)
 
 if __name__ == "__main__":
+    assert os.environ["PYTHONPATH"].split(":")[0] in sys.path
     assert Deep is ort.InferenceSession is importlib.import_module("onnxruntime").InferenceSession
     session = Mine(sys.argv[1], ort.SessionOptions(), providers=["CUDAExecutionProvider"])
     print(ort.get_available_providers(), ort.get_device(), session.get_providers(), sys.customised, flush=True)
@@ -75,6 +77,8 @@ print(held._held._request.serving.batching, held._priority, *ort.get_available_p
     with daemon.connect() as client:
         assert set(providers) == {d["provider"] for d in client.devices() if d["provider"] and not d["virtual"]}
     assert (batching, priority) == ("True", "1")
+    if not any(os.path.exists(path) for path in ("/dev/dri", "/dev/accel", "/dev/fastrpc-cdsp")):
+        assert providers[0] == "CPUExecutionProvider", "an emulator came first"
 
 
 def test_a_client_only_environment_is_served_by_a_daemon_that_is_not_hooked(home, model, tmp_path):
@@ -85,6 +89,28 @@ def test_a_client_only_environment_is_served_by_a_daemon_that_is_not_hooked(home
     assert done.stdout == "[2.]\n", done.stderr
     [daemon] = home.daemons()
     assert "_exec" not in daemon.environ().get("PYTHONPATH", "")
+
+
+def test_an_environment_without_onnxruntime_gets_a_stand_in(daemon, model, tmp_path):
+    (borrowed := tmp_path / "borrowed").mkdir()
+    for entry in (shared := Path(find_spec("onnxruntime").origin).parents[1]).iterdir():
+        if not entry.name.startswith("onnxruntime"):
+            (borrowed / entry.name).symlink_to(entry)
+    python, _ = environment_with(tmp_path / "other", borrowed, *({*sys.path} - {"", str(shared)}))
+    code = f"""import cotile, onnxruntime as o
+session = o.InferenceSession({str(model)!r}, o.SessionOptions())
+print(*session.run(None, dict(x=[1]), o.RunOptions()))
+o.OrtValue"""
+    done = daemon.cli("exec", python, "-c", code)
+    assert done.stdout == "[2.]\n" and "stand-in has no OrtValue" in done.stderr, done.stderr
+
+
+def test_a_python_that_would_skip_the_hook_is_noticed(tmp_path):
+    (script := tmp_path / "tool").write_text(f"#!{sys.executable} -sE\n")
+    script.chmod(0o755)
+    deaf = {str(script): "-E", "python3 -W error -uI a.py": "-I", "python -Xutf8 -S": "-S"}
+    for command in (*deaf, "python a.py -I", "python -m a -E", "python -Wignore::ImportWarning a.py", "grep -E a"):
+        assert _deaf_flag(command.split()) == deaf.get(command)
 
 
 def test_a_daemon_that_is_run_under_exec_keeps_the_real_onnxruntime(daemon):

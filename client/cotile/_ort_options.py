@@ -128,7 +128,7 @@ def _watch(onnxruntime: ModuleType) -> None:
     for owner, names in _WRITE_ONLY.items():
         kind = getattr(onnxruntime, owner, None)
         for name in ("__init__", *names):
-            if isinstance(kind, type) and name in vars(kind):
+            if isinstance(kind, type) and kind not in (SessionOptions, RunOptions) and name in vars(kind):
                 setattr(kind, name, _noting(name, getattr(kind, name)))
 
 

@@ -3,13 +3,15 @@
 import os
 import sys
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 from cotile import _session
 from cotile._binding import IOBinding
 from cotile._client import connect
+from cotile._ort_errors import translated
 from cotile._session import CPU
 from cotile._target import EXEC_BATCHING
+from cotile_proto.errors import Unsupported
 
 
 class InferenceSession(_session.InferenceSession):
@@ -17,6 +19,18 @@ class InferenceSession(_session.InferenceSession):
         if os.environ.get(EXEC_BATCHING):
             keywords.setdefault("batching", True)
         super().__init__(*arguments, **keywords)
+
+    @classmethod
+    def _from_initialized_c_session(cls, _session: object) -> NoReturn:
+        """onnxruntime calls this for a session that it has made by itself, from a package."""
+        raise translated(
+            Unsupported("`cotile exec` cannot serve ModelPackageContext; give InferenceSession the folder")
+        )
+
+
+def _on_the_cpu(device: dict[str, Any]) -> bool:
+    """An NPU of no vendor is an emulator."""
+    return bool(device["type"] == "cpu" or (device["type"] == "npu" and not device["vendor_id"]))
 
 
 @cache
@@ -27,7 +41,7 @@ def _devices() -> list[tuple[str, str]]:
             device = client._tile().device
             return [(device.provider, device.type)]
         devices = [device for device in client.devices() if device["provider"] and not device["virtual"]]
-    devices.sort(key=lambda device: (device["type"] == "cpu", device["provider"] != CPU))
+    devices.sort(key=lambda device: (_on_the_cpu(device), device["provider"] != CPU))
     return [(device["provider"], device["type"]) for device in devices] or [(CPU, "cpu")]
 
 

@@ -1,8 +1,11 @@
 """`cotile exec`."""
 
 import os
+import re
+import shutil
 import signal
 import sys
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -16,6 +19,24 @@ from cotile._cli.common import Address, Device, complain
 SETTINGS: dict[str, Any] = {"allow_interspersed_args": False}
 
 
+def _deaf_flag(command: list[str]) -> str | None:
+    """The flag, if any, that makes the command's Python skip the hook. A script's first line may have it."""
+    with suppress(OSError), open(shutil.which(command[0]) or "", "rb") as file:
+        if (line := file.readline(256)).startswith(b"#!") and b"python" in line:
+            command = os.fsdecode(line[2:]).split()
+    if not os.path.basename(command[0]).startswith("python"):
+        return None
+    words = iter(command[1:])
+    for word in words:
+        if found := re.match(r"-[^-cmWX]*?([EIS])", word):
+            return f"-{found[1]}"
+        if word in ("-W", "-X"):
+            next(words, None)
+        elif not re.fullmatch(r"-([^-cmWX]+|[WX].+)", word):  # The program's own arguments follow.
+            break
+    return None
+
+
 def execute(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
     device: Device = None,
@@ -27,6 +48,8 @@ def execute(
     target = _target.resolve({"address": address, "priority": priority, "tile": 0})
     if device:  # A wrong name is told now, not from deep inside the program.
         cotile.connect(address, device, tile=0).close()
+    if flag := _deaf_flag(command):
+        complain(f"warning: Python's {flag} skips cotile's hook, so sessions will run in-process; start it without")
     given = {
         "COTILE_ADDRESS": target.address,
         "COTILE_DEVICE": device,

@@ -27,17 +27,35 @@ def _serve(onnxruntime: object) -> None:
         take_over(onnxruntime)
 
 
+class _StandIn:
+    """The last finder, which is asked only where onnxruntime is not installed."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object) -> object:
+        if name != "onnxruntime" or "cotiled" in sys.modules:
+            return None
+        from importlib import util
+
+        client = util.find_spec("cotile")
+        path = os.path.join(os.path.dirname(client.origin), "_stand_in.py") if client and client.origin else ""
+        return util.spec_from_file_location(name, path) if os.path.exists(path) else None
+
+
 def _hook() -> None:
     from importlib.machinery import SourceFileLoader
 
     imports = type(sys)("_cotile_imports")
     SourceFileLoader(imports.__name__, os.path.join(os.path.dirname(_HERE), "_imports.py")).exec_module(imports)
     imports.after_import("onnxruntime", _serve)
+    sys.meta_path.append(_StandIn)  # type: ignore[arg-type]
 
 
 def _run_hidden() -> None:
-    """Imports the sitecustomize that this one stands in front of."""
-    sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
+    """Imports the sitecustomize that this one stands in front of.
+
+    This folder then returns to `sys.path`, from which many programs make their children's PYTHONPATH.
+    """
+    sys.path[:] = [folder for folder in sys.path if os.path.normpath(folder) != _HERE]
     ours = sys.modules.pop(__name__)
     try:
         __import__(__name__)
@@ -46,6 +64,7 @@ def _run_hidden() -> None:
             raise
     finally:
         sys.modules.setdefault(__name__, ours)
+        sys.path.insert(0, _HERE)
 
 
 if __name__ == "sitecustomize":
