@@ -150,6 +150,15 @@ cotile.InferenceSession({models.add()!r}, options)"""
     assert ("older than `import cotile`" in said) == (not first)
 
 
+def test_an_override_of_a_dimension_that_the_model_lacks_is_passed_over():
+    options = cotile.SessionOptions()
+    options.add_free_dimension_override_by_name("batch", 3)
+    options.add_free_dimension_override_by_name("anothers", 7)
+    assert cotile.InferenceSession(models.matmul(), options).get_inputs()[0].shape == [3, 16]
+    with pytest.raises(cotile.InvalidArgument, match="no dimension 'mistyped'"):
+        cotile.InferenceSession(models.matmul(), options, dims={"mistyped": 1})
+
+
 def test_a_file_that_will_not_be_written_is_reported():
     with pytest.warns(UserWarning, match="enable_profiling is ignored"):
         cotile.InferenceSession(models.matmul(), cotile.SessionOptions(enable_profiling=True))
@@ -238,6 +247,7 @@ def test_a_binding_reads_and_fills_host_memory_at_each_run(session):
         session.run_with_iobinding(binding)
     with pytest.raises(cotile.Unsupported, match="'cuda' belongs to this process"):
         binding.bind_output("y", "cuda")
+    binding.bind_input("x", "cpu", 0, ml_dtypes.float8_e4m3fn, x.shape, x.ctypes.data)
     with pytest.raises(cotile.Unsupported, match="cannot be bound by address"):
         binding.bind_input("x", "cpu", 0, ml_dtypes.int4, x.shape, x.ctypes.data)
 

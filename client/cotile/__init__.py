@@ -6,7 +6,7 @@ with cotile.connect() as client:
     outputs = client.load("model.onnx").run({"x": x})
 """
 
-from typing import TYPE_CHECKING
+import typing
 
 from cotile._binding import IOBinding
 from cotile._buffer import Buffer
@@ -78,7 +78,7 @@ __all__ = [
     "connect",
 ]
 
-if not TYPE_CHECKING:  # Or a type checker would accept any name.
+if not typing.TYPE_CHECKING:  # Or a type checker would accept any name.
 
     def __getattr__(name: str) -> object:
         """`cotile.aio` is imported at its first use, so that other programs do not pay for asyncio."""

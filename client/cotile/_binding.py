@@ -25,7 +25,7 @@ def _require_host(device_type: str) -> None:
 
 def _at(address: int, element_type: Any, shape: Sequence[int]) -> codec.Array:
     dtype = dtypes.to_numpy(element_type) if isinstance(element_type, int) else np.dtype(element_type)
-    if dtype.kind in "OSU" or "4" in dtype.name.replace("64", "") or "int2" in dtype.name:
+    if dtypes.from_numpy(dtype).bits < 8:  # Strings, and the types that onnxruntime packs.
         raise translated(Unsupported(f"{dtype} cannot be bound by address; pass an array to run or bind_cpu_input"))
     if not (size := math.prod(shape) * dtype.itemsize):
         return np.empty(shape, dtype)

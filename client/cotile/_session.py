@@ -6,7 +6,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from cotile import _session_options, _stoppable, _target
@@ -14,6 +14,7 @@ from cotile._binding import IOBinding, array_of, ort_value
 from cotile._client import Client, open_client
 from cotile._connection import Connection
 from cotile._metadata import ModelMetadata, NodeArg
+from cotile._model import Model
 from cotile._ort_errors import translated
 from cotile_proto import options
 from cotile_proto.errors import Error, InvalidArgument, NotFound, Unsupported
@@ -117,12 +118,24 @@ class InferenceSession:
         if (asked := indices.get(device.provider)) is not None and asked != (int(index) if index.isdecimal() else 0):
             raise NotFound(f"the daemon has no {device.provider} with device_id {asked}; see `cotile devices`")
         chosen = wanted.get(device.provider, {})
-        source = self._model_bytes if self._model_path is None else self._model_path
-        self.__model = client.load(source or b"", **self.__options, provider_options=chosen)
+        self.__model = self.__load_on(client, chosen)
         self._providers = list(dict.fromkeys([device.provider, CPU])) if device.provider else [device.name]
         self._provider_options: dict[str, dict[str, str]] = {name: {} for name in self._providers}
         self._provider_options[self._providers[0]] = {key: str(value) for key, value in chosen.items()}
         self._inputs_meta, self._outputs_meta = self.__model.inputs, self.__model.outputs
+
+    def __load_on(self, client: Client, provider_options: dict[str, Any]) -> Model:
+        source = self._model_bytes if self._model_path is None else self._model_path
+        load = partial(client.load, source or b"", **self.__options, provider_options=provider_options)
+        try:
+            return load()
+        except InvalidArgument:
+            if not self.__snapshot._dims:
+                raise
+        # One SessionOptions often serves several models, and onnxruntime passes over a name that a model lacks.
+        with load(dims={}) as unfixed:
+            lacking = self.__snapshot._dims.keys() - {size for port in unfixed.inputs for size in port.shape}
+            return load(dims={name: size for name, size in self.__options["dims"].items() if name not in lacking})
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
