@@ -13,7 +13,7 @@ import cotile.aio
 
 
 async def main(path: str, socket: str) -> None:
-    async with await cotile.aio.connect() as client:
+    async with cotile.aio.connect() as client:
         model = await client.load(path)
 
         async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -127,7 +127,7 @@ async def test_a_kernel_is_built_and_launched(daemon):
 
 @on_a_loop
 async def test_names_compiles_and_pickles(daemon, tmp_path):
-    async with await cotile.aio.connect(daemon.address) as client:
+    async with cotile.aio.connect(daemon.address) as client:
         stages = []
         await client.compile(models.add(41), tmp_path, progress=lambda _: stages.append(threading.get_ident()))
         assert set(stages) == {threading.get_ident()}
@@ -135,6 +135,18 @@ async def test_names_compiles_and_pickles(daemon, tmp_path):
         model = pickle.loads(pickle.dumps(await client.model("aio-named")))
         assert (await model.run({"x": [1]}))["y"] == [42]
         await client.unload("aio-named")
+
+
+@on_a_loop
+async def test_a_compile_is_cancelled_by_its_task_or_by_an_exception_from_progress(daemon, tmp_path):
+    async with await asyncio.create_task(cotile.aio.connect(daemon.address)) as client:
+        with pytest.raises(ZeroDivisionError):
+            await client.compile(models.add(51), tmp_path / "out", progress=lambda _: 1 / 0)
+        task = asyncio.create_task(client.compile(models.add(52), tmp_path / "out", progress=lambda _: task.cancel()))
+        await asyncio.wait([task])
+        assert task.cancelled()
+        await asyncio.to_thread(until, lambda: "cotile-aio" not in [thread.name for thread in threading.enumerate()])
+        assert (await client.compile(models.add(52), tmp_path / "out")).path.exists()
 
 
 @on_a_loop

@@ -31,6 +31,7 @@ class Stoppable(Deadline):
             raise self.passed()
 
     def acquire(self, lock: Any) -> None:
+        self.check()  # Or a series of short waits, such as the pieces of an upload, would never stop.
         while not lock.acquire(timeout=_LOOK_EVERY):
             self.check()
 

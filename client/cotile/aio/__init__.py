@@ -1,6 +1,6 @@
 """The SDK for asyncio. It has the same names, arguments and errors; whatever waits is awaited.
 
-async with await cotile.aio.connect() as client:
+async with cotile.aio.connect() as client:
     model = await client.load("model.onnx")
     outputs = await model.run({"x": x})
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -25,11 +25,42 @@ from cotile_proto.v1.service_pb2 import Reply, Request
 T = TypeVar("T")
 
 
-async def connect(
+def connect(
     address: str | None = None, device: str | None = None, transport: str | None = None, **options: Any
-) -> "Client":
-    """Takes the arguments of `cotile.connect`."""
-    return Client(await on_thread(lambda: cotile.connect(address, device, transport, **options), cotile.Client.close))
+) -> "Connecting":
+    """Takes the arguments of `cotile.connect`. Await it, or use it in `async with`."""
+
+    async def opened() -> Client:
+        plain_connect = partial(cotile.connect, address, device, transport, **options)
+        return Client(await on_thread(plain_connect, cotile.Client.close))
+
+    return Connecting(opened())
+
+
+class Connecting(Coroutine[Any, Any, "Client"]):
+    """A coroutine that is also a context manager."""
+
+    def __init__(self, opening: Coroutine[Any, Any, "Client"]) -> None:
+        self._opening = opening
+
+    def send(self, value: Any) -> Any:
+        return self._opening.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._opening.throw(*error)
+
+    def close(self) -> None:
+        self._opening.close()
+
+    def __await__(self) -> Generator[Any, None, "Client"]:
+        return self._opening.__await__()
+
+    async def __aenter__(self) -> "Client":
+        self._client = await self._opening
+        return self._client
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._client.close()
 
 
 class Client:
@@ -65,10 +96,19 @@ class Client:
         progress: Callable[[str], object] | None = None,
         **options: Any,
     ) -> cotile.CompileResult:
-        """`progress` is called on the event loop."""
-        loop = asyncio.get_running_loop()
-        tell = (lambda stage: loop.call_soon_threadsafe(progress, stage)) if progress else None
-        return await self._slowly(lambda own: own.compile(model, output, targets, dims=dims, progress=tell, **options))
+        """`progress` is called in the caller's task, and an exception from it cancels."""
+        stages: asyncio.Queue[str | None] = asyncio.Queue()
+        tell = partial(asyncio.get_running_loop().call_soon_threadsafe, stages.put_nowait) if progress else None
+        job = asyncio.create_task(
+            self._slowly(lambda own: own.compile(model, output, targets, dims=dims, progress=tell, **options))
+        )
+        job.add_done_callback(lambda _: stages.put_nowait(None))
+        try:
+            while progress and (stage := await stages.get()) is not None:
+                progress(stage)
+            return await job
+        finally:
+            job.cancel()
 
     async def alloc(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Buffer:
         return Buffer(self._context, await self._make(*self._plain._allocation(shape, dtype)))

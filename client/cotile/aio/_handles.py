@@ -13,8 +13,6 @@ from cotile._calls import NEVER, Deadline
 from cotile._held import Held
 from cotile.aio._waits import Context, answer, settled, within
 from cotile_proto.errors import DeviceLost
-from cotile_proto.v1.service_pb2 import Request
-from cotile_proto.v1.tile_pb2 import Flush
 
 if TYPE_CHECKING:
     from cotile.aio._model import Model
@@ -46,8 +44,7 @@ async def await_writers(inputs: Any) -> bool:
     values = inputs.values() if isinstance(inputs, dict) else ()
     buffers = [value for value in values if isinstance(value, cotile.Buffer)]
     for buffer in buffers:
-        if (writer := buffer._allocation.writer) and not writer.done:
-            writer.calls.post(Request(flush=Flush()))
+        for writer in buffer._flush_writers():
             await settled(writer)
     return bool(buffers)
 

@@ -97,8 +97,8 @@ class Turns:
     async def credit(self, calls: Calls) -> None:
         """Returns, to each task in turn, when one submission will not block. Make it before the next await."""
         async with self._credit:
-            while oldest := calls.congestion():
-                await settled(oldest)
+            while next_end := calls.congestion():
+                await settled(next_end)
 
     async def once(self, key: Hashable, work: Callable[[], T]) -> T:
         """All who ask at once share one thread, and its outcome."""
