@@ -103,6 +103,13 @@ def test_the_socket_falls_back_to_a_folder_on_this_host(home, monkeypatch):
     assert places.user_cache() == str(Path.home() / ".cache/cotile")
 
 
+def test_a_deleted_working_directory_does_not_stop_the_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", "relative:/absolute")
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    assert _launch.environment()["PYTHONPATH"] == "/absolute"
+
+
 def test_a_socket_folder_that_others_can_write_to_is_refused(home):
     home.sockets.mkdir()
     home.sockets.chmod(0o777)

@@ -5,8 +5,8 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
@@ -14,7 +14,7 @@ from typing import TypeVar
 from cotile import _launch
 from cotile._target import EXEC_PYTHON, Target
 from cotile_proto import places
-from cotile_proto.errors import Unavailable, Unsupported
+from cotile_proto.errors import Error, Unavailable, Unsupported
 
 T = TypeVar("T")
 
@@ -43,19 +43,37 @@ def has_daemon() -> bool:
 def start(path: str, target: Target, attach: Callable[[], T]) -> T:
     """Returns what `attach` gives once a daemon answers at `path`."""
     python = _daemon_python()
+    try:
+        return _start(python, path, target, attach)
+    except OSError as error:
+        if isinstance(error, Error):
+            raise
+        raise Unavailable(f"no daemon can be started at unix:{path} ({error}); check XDG_RUNTIME_DIR") from None
+
+
+def _start(python: str, path: str, target: Target, attach: Callable[[], T]) -> T:
     places.make_private_folder(os.path.dirname(path))
     give_up, pid = time.monotonic() + _PATIENCE, 0
-    with open(path + ".start", "a") as lock:
+    with _lock_file(path + ".start") as lock:
         while time.monotonic() < give_up:
             with suppress(Unavailable):
                 return attach()
             if pid and not _is_alive(pid) and not _is_locked(path):
                 said = Path(path + ".log").read_text(errors="replace").strip().splitlines()[-1:]
                 raise Unsupported(f"the daemon did not start: {''.join(said)} (see {path}.log)")
-            if not pid and _take(lock.fileno()) and not _is_locked(path):
+            if not pid and _take(lock) and not _is_locked(path):
                 pid = _spawn(python, path, target)
             time.sleep(0.02)
     raise Unavailable(f"the daemon did not answer within {_PATIENCE:g} s of its start; see {path}.log")
+
+
+@contextmanager
+def _lock_file(path: str) -> Iterator[int]:
+    with open(path, "a") as file:
+        try:
+            yield file.fileno()
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # Closing would leave it to a child that another thread has forked.
 
 
 def _take(fd: int) -> bool:
@@ -68,8 +86,8 @@ def _take(fd: int) -> bool:
 
 def _is_locked(path: str) -> bool:
     """Whether a daemon, perhaps one that is starting or stopping, has the socket."""
-    with open(path + ".lock", "a") as lock:
-        return not _take(lock.fileno())
+    with _lock_file(path + ".lock") as lock:
+        return not _take(lock)
 
 
 def _is_alive(pid: int) -> bool:

@@ -59,8 +59,10 @@ def compile_to(
         raise InvalidArgument(f"dims: expected sizes by name, or a list of such, not {sizes!r}")
     origins = [Origin(model) for model in models]
     units = [(origin, options.compile_options({"dims": dims}).dims) for origin in origins for dims in sizes]
-    if output.exists() and not output.is_dir():
-        raise InvalidArgument(f"{str(output)!r} is a file; the output is a folder")
+    with _writing(output):
+        output = output.absolute()
+        if output.exists() and not output.is_dir():
+            raise InvalidArgument(f"{str(output)!r} is a file; the output is a folder")
     keep_existing = CompileOptions.ERROR_IF_OUTPUT_FILE_EXISTS in compile_options.flags
 
     def request() -> Request:
@@ -70,11 +72,12 @@ def compile_to(
     def attempt() -> Compiled:
         link = connection.link(deadline)
         compiled = negotiate(link, [origin for origin, _ in units], request, deadline, display, progress).compiled
-        _check_room(output, compiled.record, origins, keep_existing)
-        with _staging(output) as folder:
-            for name in compiled.record.files:
-                _fetch(link, compiled, name, folder, deadline, display)
-            _move(folder, output, compiled.record)
+        with _writing(output):
+            _check_room(output, compiled.record, origins, keep_existing)
+            with _staging(output) as folder:
+                for name in compiled.record.files:
+                    _fetch(link, compiled, name, folder, deadline, display)
+                _move(folder, output, compiled.record)
         return compiled
 
     with Display(origins[0].source.label) as display:
@@ -92,6 +95,16 @@ def compile_to(
         warnings=list(record.warnings),
         cached=compiled.cached,
     )
+
+
+@contextmanager
+def _writing(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, Error):
+            raise
+        raise StorageError(f"{str(output)!r} cannot be written: {error.strerror}") from None
 
 
 def _check_room(output: Path, record: Record, origins: Sequence[Origin], keep_existing: bool) -> None:
@@ -125,10 +138,6 @@ def _staging(output: Path) -> Iterator[Path]:
         folder.mkdir()
         yield folder
         made = []
-    except OSError as error:
-        if isinstance(error, Error):
-            raise
-        raise StorageError(f"{str(output)!r} cannot be written: {error.strerror}") from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         for empty in made:

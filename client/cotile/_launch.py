@@ -55,8 +55,12 @@ def environment() -> dict[str, str]:
     folders = [
         folder for folder in kept.pop("PYTHONPATH", "").split(os.pathsep) if folder and not folder.endswith(hook)
     ]
+    try:
+        folders = list(map(os.path.abspath, folders))
+    except FileNotFoundError:  # The working directory is gone, and with it what lay there.
+        folders = list(filter(os.path.isabs, folders))
     if folders:
-        kept["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders))
+        kept["PYTHONPATH"] = os.pathsep.join(folders)
     return kept
 
 

@@ -96,3 +96,5 @@ def test_the_command_types_its_options_and_reports_files_and_placement(daemon, t
     assert "out/model.weights" in ran.stdout and "CPUExecutionProvider" in ran.stdout
     ran = daemon.cli("compile", source, "-o", tmp_path / "other", "--option", "optimization=most")
     assert ran.returncode == 1 and "'most' is not one of" in ran.stderr and "Traceback" not in ran.stderr
+    ran = daemon.cli("compile", source, "-o", tmp_path / "other", "--target", "htp_arch=73")
+    assert ran.returncode == 1 and "add --device" in ran.stderr

@@ -49,3 +49,7 @@ def main() -> None:
     except Error as error:
         complain(str(error))
         sys.exit(1)
+    except OSError as error:  # A path that this user may not use, or a working directory that is gone.
+        gone = isinstance(error, FileNotFoundError) and not error.filename
+        complain("the working directory no longer exists" if gone else str(error))
+        sys.exit(1)

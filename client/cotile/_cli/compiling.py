@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import cotile
+from cotile import _target
 from cotile._cli.common import Address, Bounds, Device, Options, compile_options, complain, pairs, show, table
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.text import format_size
@@ -19,6 +20,17 @@ def _dimension_sets(dims: dict[str, str]) -> list[dict[str, str]]:
     if any(len(several) not in (1, count) for several in sizes.values()):
         raise InvalidArgument("--dim: every dimension with several sizes must have the same number of them")
     return [{name: several[index % len(several)] for name, several in sizes.items()} for index in range(count)]
+
+
+def _targets(specs: list[str], device: str | None) -> list[str]:
+    """A target may be only its keys, and takes its name from the device: --device ort:qnn --target htp_arch=73."""
+    default = device or _target.resolve({"tile": 0}).device
+    bare = [spec for spec in specs if "=" in spec.partition(",")[0]]
+    if bare and not default:
+        raise InvalidArgument(f"--target {bare[0]} names no device; add --device, or write NAME,{bare[0]}")
+    if device and specs and not bare and not any(device.removeprefix("ort:") in spec for spec in specs):
+        complain(f"warning: --device {device} is not used, because each --target names its own")
+    return [f"{default},{spec}" if spec in bare else spec for spec in specs] or [default]
 
 
 def compile(
@@ -44,13 +56,10 @@ def compile(
     """Compile a model for shipping, to DIR/model.onnx and its side files, or to a package."""
     options = compile_options(option, bound)
     options |= {name: value for name, value in (("mode", mode), ("embed", embed)) if value}
-    sizes = _dimension_sets(pairs("--dim", dim))
+    sizes, targets = _dimension_sets(pairs("--dim", dim)), _targets(target or [], device)
     # On a terminal the SDK shows a progress bar.
     progress = None if sys.stderr.isatty() else lambda stage: complain(f"{stage}...")
     with cotile.connect(address, "", lts=False, tile=0) as client:
-        default = device or cotile._target.resolve({"tile": 0}).device
-        # With --device, a target may be only its keys: --device ort:qnn --target htp_arch=73.
-        targets = [f"{default},{spec}" if "=" in spec.partition(",")[0] else spec for spec in target or [default]]
         result = client.compile(models, output, targets, dims=sizes, progress=progress, **options)  # type: ignore[arg-type]
     show(f"{result.kind.replace('_', ' ')} for {'; '.join(result.targets)}" + " (from the cache)" * result.cached)
     show("", table(("FILE", "SIZE>"), [(path, format_size(path.stat().st_size)) for path in result.files]))
