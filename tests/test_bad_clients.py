@@ -1,8 +1,10 @@
 """Clients that die, stop, never read or send garbage harm only themselves."""
 
+import fcntl
 import os
 import random
 import signal
+import termios
 import threading
 from contextlib import suppress
 
@@ -118,6 +120,16 @@ def test_a_client_that_never_reads_is_no_longer_read(served, others, place):
             while (sent := sent + 1) < 20_000:
                 sock.send(Request(id=100 + sent, cancel={"request": 1}).SerializeToString())
         others.advance()
+
+
+def test_a_cancel_that_comes_too_late_does_not_lose_the_reply(served):
+    with Raw(served) as raw:
+        numbers = range(100, 350)  # Their replies do not all fit in the socket, so the last waits in the front.
+        for number in numbers:
+            raw.front.send(Request(id=number, unload={"name": "x" * 200}).SerializeToString())
+        raw.front.send(Request(cancel={"request": numbers[-1]}).SerializeToString())
+        until(lambda: not any(fcntl.ioctl(raw.front, termios.TIOCOUTQ, bytes(4))))
+        assert sorted(receive(raw.front)[0].id for _ in numbers) == list(numbers)
 
 
 def garbage(seed):

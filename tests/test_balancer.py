@@ -16,6 +16,7 @@ import pytest
 import tritonclient.grpc as triton
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
+from tritonclient.utils import InferenceServerException
 
 from tests import models
 from tests.daemon import until
@@ -65,10 +66,11 @@ def test_no_request_fails_while_one_of_two_daemons_stops_and_comes_back(start):
     assert answers.keys() == {1, 2}
 
 
-def test_during_its_notice_a_daemon_says_that_it_is_not_ready_and_serves_new_callers(start):
+def test_during_its_notice_a_daemon_says_that_it_is_not_ready_and_serves_until_a_ctrl_c(start):
     daemon = start("--stop-notice", "10m")
-    with daemon.connect() as client:
-        client.load(models.add(), "add")
+    client = daemon.connect()
+    client.load(models.add(), "add")
+    client.load(models.COUNT, "count")
     daemon.process.terminate()
     with grpc.insecure_channel(daemon.address) as channel, triton.InferenceServerClient(daemon.address) as server:
         check = HealthCheckRequest(service="inference.GRPCInferenceService")
@@ -76,3 +78,15 @@ def test_during_its_notice_a_daemon_says_that_it_is_not_ready_and_serves_new_cal
         assert server.is_server_live() and not server.is_server_ready()
         x = triton.InferInput("x", [1], "FP32").set_data_from_numpy(np.zeros(1, np.float32))
         assert server.infer("add", [x]).as_numpy("y") == 1
+
+        def interrupt():
+            with client:
+                until(lambda: client.status()["devices"][0]["usage"]["queued"])
+            daemon.process.send_signal(signal.SIGINT)
+
+        steps = triton.InferInput("steps", [], "INT64").set_data_from_numpy(np.array(models.FOREVER))
+        threading.Thread(target=interrupt).start()
+        with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*is stopping"):
+            server.infer("count", [steps, x], client_timeout=60)
+    assert daemon.process.wait(30) == 0
+    assert len(daemon.events("a worker started")) == 1

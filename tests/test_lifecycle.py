@@ -78,13 +78,14 @@ def test_after_sigkill_no_child_is_left_and_clients_resume_with_the_same_weights
 
 
 def test_what_a_child_started_does_not_outlive_the_front_either(start, tmp_path):
-    helper = "import subprocess; subprocess.run(['sleep', '100'])"
+    helper = "import subprocess; print('waiting', flush=True); subprocess.run(['sleep', '100'])"
     (tmp_path / "onnxruntime.py").write_text(helper)  # A library that waits for a program of its own.
     daemon = start(env={"PYTHONPATH": str(tmp_path)})
     front = psutil.Process(daemon.process.pid)
     with ThreadPoolExecutor(1) as pool:
         opening = pool.submit(daemon.connect, "cpu", reconnect=0)
         [program] = until(lambda: [child for child in front.children(recursive=True) if child.name() == "sleep"])
+        until(lambda: "waiting" in str(daemon.events("a library printed")))
         daemon.stop(signal.SIGKILL)
         until(lambda: not alive(program.pid))
         assert isinstance(opening.exception(), cotile.Unavailable)

@@ -116,6 +116,31 @@ def test_a_client_that_ignores_its_credits_meets_max_client_queued(limited):
             raw.ask(worker, run=run)
 
 
+def test_max_pool(limited):
+    with limit(limited, "max_pool", "2MiB"), limited.connect() as client:
+        for buffer in [client.alloc(size * MiB, "uint8") for size in (1, 1, 1, 3)]:
+            buffer.free()
+        kept = client.alloc(1, "uint8")  # Figures that show this alone are from after the frees.
+        memory = until(lambda: (now := client.status()["memory"])["allocated_bytes"] == 1 and now)
+        assert 0 < memory["pooled_bytes"] <= 2 * MiB
+        kept.free()
+
+
+@pytest.mark.parametrize(("rows", "merged"), [(2, True), (3, False)])
+def test_max_batch(limited, rows, merged):
+    inputs = models.weights(4, rows, 16)
+    with configured(limited, limited.config, "max_batch = 4\nbatch_wait = 0.05"), limited.connect() as client:
+        model, queue = client.load(models.matmul(seed=rows), batching=True), client.queue(in_order=False, batched=True)
+        for x, event in [(x, queue.run(model, {"x": x})) for x in inputs]:
+            np.testing.assert_allclose(event.result(30)["y"], models.matmul_of(x, rows), atol=1e-5)
+
+        def usage():
+            return next(copy["usage"] for copy in client.status()["models"] if copy["digest"] == model.digest)
+
+        until(lambda: usage()["requests"] == 4)
+        assert bool(usage()["merged"]) == merged
+
+
 def test_max_request(connect):
     model = connect().model("add")
     with pytest.raises(cotile.LimitExceeded, match="max_request"):

@@ -74,6 +74,14 @@ def test_a_bad_name_or_a_bad_replacement_changes_nothing(client):
         client.unload("steady")
 
 
+def test_naming_the_same_model_with_other_bounds_changes_them(client):
+    for most in (8, 2):
+        client.load(models.add(3), "bounded", bounds={"n": (1, most)})
+    with pytest.raises(cotile.InvalidArgument, match="bound"):
+        client.model("bounded").run({"x": np.zeros(4, np.float32)})
+    client.unload("bounded")
+
+
 def test_configured_models_follow_the_file_at_each_reload(start, tmp_path):
     config, path = tmp_path / "cotile.toml", tmp_path / "add.onnx"
     path.write_bytes(models.add(1))

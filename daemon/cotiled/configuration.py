@@ -33,7 +33,7 @@ def flag(name: str) -> str:
 def read(flags: Mapping[str, Any], environment: Mapping[str, str], config: str | None) -> Settings:
     """Raises InvalidArgument, which names the key, variable or flag at fault."""
     values: dict[str, Any] = {}
-    here = Path.cwd()
+    here = Path()  # By a reload the working directory may be gone, which only a relative path should notice.
     for name, variable in _ONEAPI.items():
         if environment.get(variable):
             values[name] = text.parse_bool(variable, environment[variable])
@@ -151,7 +151,7 @@ def _string(what: str, value: Any) -> str:
 
 def _path(what: str, value: Any, base: Path) -> str:
     path = _string(what, value)
-    return path and os.path.normpath(base / os.path.expanduser(path))
+    return path and os.path.abspath(base / os.path.expanduser(path))
 
 
 def _list(value: Any) -> list[Any]:

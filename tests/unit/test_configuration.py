@@ -37,6 +37,13 @@ def read(tmp_path):
     return read_settings
 
 
+def test_a_reload_needs_no_working_directory(read, tmp_path, monkeypatch):
+    (gone := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    assert read(SAMPLE, socket="/run/s").lts
+
+
 def test_values_have_units_and_paths_are_relative_to_the_file(read, tmp_path):
     settings = read(SAMPLE)
     assert (settings.lts, settings.max_store, settings.model_idle, settings.socket_mode) == (True, 2 << 30, 300, 0o660)

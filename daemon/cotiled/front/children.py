@@ -1,6 +1,7 @@
 """A worker or a compile process, from the front's side."""
 
 import asyncio
+import contextvars
 import itertools
 import os
 import re
@@ -10,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import IO
 
 from google.protobuf.message import DecodeError
 
@@ -73,7 +75,9 @@ class Child:
         self._peer, self._ids = Peer(ours), itertools.count(1)
         self._waiting: dict[int, tuple[asyncio.Future[Report], Progress | None]] = {}
         self._failure: Exception | None = None
-        spawn(self._log_output(module))
+        assert self._process.stdout
+        # A compiler's chatter is of use only to someone who is looking for it.
+        _log_output(self._process.stdout, self.pid, "debug" if module.endswith("compile") else "warning")
         self.ended = spawn(self._listen())
 
     async def call(self, order: Order, fd: int | None = None, progress: Progress | None = None) -> Report:
@@ -144,18 +148,21 @@ class Child:
             elif not (answer.done() or self._failure):
                 answer.set_result(report)
 
-    async def _log_output(self, module: str) -> None:
-        reader = asyncio.StreamReader()
-        transport, _ = await asyncio.get_running_loop().connect_read_pipe(
-            lambda: asyncio.StreamReaderProtocol(reader), self._process.stdout
-        )
-        # A compiler's chatter is of use only to someone who is looking for it.
-        write = log.debug if module.endswith("compile") else log.warning
-        try:
-            while text := await reader.read(4096):
-                write("a library printed", child=self.pid, text=text.decode(errors="replace").strip())
-        finally:
-            transport.close()
+
+def _log_output(pipe: IO[bytes], pid: int, level: str) -> None:
+    """With no pipe transport: uvloop's closes its descriptor twice, and a thread may have reused it in between."""
+    loop, fd = asyncio.get_running_loop(), pipe.fileno()
+
+    def read() -> None:
+        with suppress(BlockingIOError):
+            if text := os.read(fd, 4096):
+                getattr(log, level)("a library printed", child=pid, text=text.decode(errors="replace").strip())
+            else:
+                loop.remove_reader(fd)
+                pipe.close()
+
+    os.set_blocking(fd, False)
+    contextvars.Context().run(loop.add_reader, fd, read)  # The child outlives the request that started it.
 
 
 def _environment() -> dict[str, str]:

@@ -55,21 +55,24 @@ class Conversation:
     def __init__(self, front: Front, client: Client, on_tile: OnTile) -> None:
         self._front, self._client, self._on_tile = front, client, on_tile
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        #: Those of them that have yet to reach their outcome. Cancelling one later would lose its reply.
+        self._undecided: set[int] = set()
         self._over = False
 
     async def hear(self, request: Request) -> None:
         """Returns when the next request may be read: at once, or when this one is a short one and is done."""
         name = request.WhichOneof("operation")
         if name == "cancel":
-            if task := self._tasks.get(request.cancel.request):
-                task.cancel()
+            if request.cancel.request in self._undecided:
+                self._tasks[request.cancel.request].cancel()
             await self._reply(request.id, Reply())
         elif name in ("load", "compile", "open_tile", "devices", "cache", "unload", "output_shapes", "policy"):
             if request.id in self._tasks or len(self._tasks) >= _MOST_AT_ONCE:
                 busy = LimitExceeded(f"a client may have {_MOST_AT_ONCE} requests with the front, each with its own id")
                 await self._reply(request.id, Reply(failure=to_failure(busy)))
             else:
-                task = self._tasks[request.id] = spawn(self._answer(request))
+                self._undecided.add(request.id)
+                task = self._tasks[request.id] = spawn(self._answer(request, cancellable=True))
                 task.add_done_callback(lambda _: self._tasks.pop(request.id, None))
                 await asyncio.sleep(0)  # It must have begun before a Cancel can reach it.
         else:
@@ -78,28 +81,31 @@ class Conversation:
     def has(self, request: int) -> bool:
         return request in self._tasks
 
-    async def _answer(self, request: Request) -> None:
+    async def _answer(self, request: Request, *, cancellable: bool = False) -> None:
         def progress(stage: str) -> None:
             spawn(self._reply(request.id, Reply(progress=Progress(stage=stage))))
 
+        tile = None
         try:
             with self._front.working():
                 if not (self._client.greeted or request.HasField("hello")):
                     raise InvalidArgument("the first request must be a Hello")
                 if request.HasField("open_tile"):
                     with _logged(self._client, request.id, "open_tile"):
-                        await self._open_tile(request.id, request.open_tile)
-                    return
-                reply = await carry_out(self._front, self._client, request, progress)
+                        reply, tile = await self._open_tile(request.id, request.open_tile)
+                else:
+                    reply = await carry_out(self._front, self._client, request, progress)
         except asyncio.CancelledError:
-            if self._over or request.id not in self._tasks:
+            if self._over or not cancellable:
                 raise
             reply = Reply(failure=to_failure(Cancelled("the request was cancelled")))
         except Exception as error:
             reply = Reply(failure=to_failure(error))
-        await self._reply(request.id, reply)
+        if cancellable:
+            self._undecided.remove(request.id)
+        await (self._on_tile(reply, tile) if tile else self._reply(request.id, reply))
 
-    async def _open_tile(self, request: int, wanted: OpenTile) -> None:
+    async def _open_tile(self, request: int, wanted: OpenTile) -> tuple[Reply, socket.socket]:
         front = self._front
         if front.stopping.is_set():
             raise Unavailable("the daemon is stopping")
@@ -107,7 +113,7 @@ class Conversation:
             named = await front.names.get(wanted.model)
             wanted.device = named.device if wanted.HasField("tile") else named.copy.worker.device.name
         opened, sock = await front.tiles.admit(self._client, wanted)
-        await self._on_tile(Reply(id=request, tile=opened), sock)
+        return Reply(id=request, tile=opened), sock
 
     async def _reply(self, request: int, reply: Reply) -> None:
         if request:

@@ -148,7 +148,7 @@ class Copies:
                 copy.worker.tell(Order(unload=copy.id))
 
         copy.loading += 1
-        loading = asyncio.ensure_future(copy.worker.load(child, Order(load=load)))
+        loading = asyncio.ensure_future(copy.worker.load(child, Order(load=load), first=copy.record is None))
         loading.add_done_callback(ended)
         await asyncio.shield(loading)
 

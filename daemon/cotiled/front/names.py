@@ -121,7 +121,8 @@ class Names:
         request = LoadRequest(name=request.name, source=copy.source, options=request.options, serving=request.serving)
 
         def same(named: Named) -> bool:
-            return named.copy.key == copy.key and named.request.serving == request.serving
+            terms = named.request.options == request.options and named.request.serving == request.serving
+            return terms and named.copy.key == copy.key
 
         async with self._changing(request.name):
             self.check_may_set(identity, request.name, same)

@@ -17,14 +17,15 @@ from cotiled.settings import Settings
 #: Takes a serialised reply, and its payload, which it may read but not keep.
 OnReply = Callable[[bytes, int | None], Awaitable[None]]
 
-LOST = Reply(failure=to_failure(DeviceLost("the device's worker was lost"))).SerializeToString()
+LOST = "the device's worker was lost"
+_LAST_WORD = Reply(failure=to_failure(DeviceLost(LOST))).SerializeToString()
 _MOST_PAYLOADS = 64
 #: For the tensors' alignment.
 _SLACK = 1 << 20
 
 
 class Relay:
-    """The last thing that `on_reply` gets is LOST, unless the relay was closed."""
+    """The last thing that `on_reply` gets is a DeviceLost without an id, unless the relay was closed."""
 
     def __init__(self, sock: socket.socket, on_reply: OnReply) -> None:
         self._peer, self._on_reply = Peer(sock), on_reply
@@ -40,7 +41,7 @@ class Relay:
                         await self._on_reply(message, fd)
                     finally:
                         packets.close(fd)
-            await self._on_reply(LOST, None)
+            await self._on_reply(_LAST_WORD, None)
         finally:
             self._peer.close()
 

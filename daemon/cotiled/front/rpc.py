@@ -43,9 +43,10 @@ class _Attached:
         await self._write(reply.SerializeToString())
 
     async def _take_tile(self, reply: Reply, sock: socket.socket) -> None:
-        if self.relay:
-            self.relay.close()
-        self.relay = Relay(sock, partial(send_in_chunks, self._write))
+        async with self._writing:  # gRPC refuses the write that follows one cancelled half-way.
+            if self.relay:
+                self.relay.close()
+            self.relay = Relay(sock, partial(send_in_chunks, self._write))
         await self._send(reply)
 
     async def serve(self, messages: AsyncIterator[bytes], callers: Callers, gathering: Counter[str]) -> None:
@@ -149,6 +150,8 @@ class CotileService:
             work.cancel()
             if not attached:
                 self._front.holdings.leave(client)
+            elif client.key not in self._front.clients.by_key:  # It left while this call had its upload.
+                client.close_files()
 
     async def end_streams(self) -> None:
         """After the workers have gone: passes on their last replies, and ends every Attach."""

@@ -72,8 +72,11 @@ class GrpcServer:
     async def give_notice(self) -> None:
         """Reports NOT_SERVING, and serves inference on until the balancers have had stop_notice to see that."""
         self._health.stop()
-        await asyncio.sleep(self._front.settings.stop_notice)
-        self._inference.close()
+        try:
+            await asyncio.sleep(self._front.settings.stop_notice)
+        finally:
+            self._inference.close()
+        await asyncio.sleep(0)  # What a stream has just read begins, and so counts as in flight.
 
     async def end_streams(self) -> None:
         await self._cotile.end_streams()

@@ -86,11 +86,12 @@ class Service:
         while True:
             await asyncio.sleep(min(_TICK, period or _TICK))
             before, now = now, time.monotonic()
-            for worker in front.tiles.workers.values():
-                if now - before > 2 * _TICK:
-                    worker.excuse_silence(now)
-                worker.watch(now)
-            front.copies.unload_idle(now)
+            with suppress(OSError):  # These read /proc. Being out of descriptors for a moment must not end the watch.
+                for worker in front.tiles.workers.values():
+                    if now - before > 2 * _TICK:
+                        worker.excuse_silence(now)
+                    worker.watch(now)
+                front.copies.unload_idle(now)
             if period:
                 notify("WATCHDOG=1")
             state = f"STATUS=Serving {len(front.clients.by_key)} clients and {len(front.copies.all)} models"
@@ -102,7 +103,7 @@ class Service:
                 front.stopping.set()
 
     def _interrupt(self) -> None:
-        """A second Ctrl-C does not wait for the work in flight."""
+        """A second Ctrl-C waits neither for stop_notice nor for the work in flight."""
         self._front.stopping.set()
         if self._grace:
             with suppress(RuntimeError):  # The wait is over.
@@ -140,19 +141,24 @@ class Service:
         notify("STOPPING=1", "STATUS=Finishing the work in flight")
         log.info("stopping")
         self._direct.stop_accepting()
-        await grpc.give_notice()
+        patience = front.settings.stop_timeout
+        try:
+            async with asyncio.timeout(None) as self._grace:
+                await grpc.give_notice()
+        except TimeoutError:
+            patience = 0
         closing = spawn(grpc.server.stop(front.settings.stop_timeout + 10))
         workers = front.tiles.workers.values()
         try:
-            async with asyncio.timeout(front.settings.stop_timeout) as self._grace:
+            async with asyncio.timeout(patience) as self._grace:
                 while front.in_flight:
                     await asyncio.sleep(0.01)
                 for arriving in front.names.arriving.values():
                     arriving.cancel()
-                await asyncio.gather(*(worker.stop(drain=True) for worker in workers))
+                await asyncio.gather(*(worker.close(drain=True) for worker in workers))
         except TimeoutError:
             log.warning("work in flight is abandoned")
-            await asyncio.gather(*(worker.stop() for worker in workers))
+            await asyncio.gather(*(worker.close(drain=False) for worker in workers))
         jobs = list(front.jobs.children)
         for job in jobs:
             job.kill()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from cotile_proto.errors import DeviceLost, Error, Unsupported
+from cotile_proto.errors import DeviceLost, Error, Unavailable, Unsupported
 from cotile_proto.v1.internal_pb2 import Figures, Order, Report, Trial
 from cotile_proto.v1.model_pb2 import Device
 from cotiled.child import CONTEXT_LOST
@@ -47,8 +47,11 @@ class Worker:
         self.child: Child | None = None
         self.figures = Figures()
         self.restarts = 0
+        self._closed = False
         #: When each load under way began. Some drivers hold the GIL while they load, so silence then is no hang.
         self._loads: list[float] = []
+        #: How many of them are of a model that has never loaded.
+        self._first_loads = 0
         self._starting: Once[Child] = Once()
         self._trial = Trial()
         self._heard = self._started = self._not_before = 0.0
@@ -61,6 +64,8 @@ class Worker:
 
     async def _start(self, _: object) -> Child:
         await asyncio.sleep(self._not_before - time.monotonic())
+        if self._closed:
+            raise Unavailable("the daemon is stopping")
         settings = self._settings()
         child = Child("cotiled.tile", settings)
         child.on_report = self._hear
@@ -98,12 +103,14 @@ class Worker:
         except ChildEnded as ended:
             raise DeviceLost(f"the worker for {self.device.name} {ended}") from None
 
-    async def load(self, child: Child, order: Order) -> None:
+    async def load(self, child: Child, order: Order, *, first: bool = False) -> None:
         self._loads.append(began := time.monotonic())
+        self._first_loads += first
         try:
             await self.call(child, order)
         finally:
             self._loads.remove(began)
+            self._first_loads -= first
             self._heard = time.monotonic()
 
     def tell(self, order: Order) -> None:
@@ -149,6 +156,8 @@ class Worker:
         crashed = status not in _FROM_OUTSIDE
         how = "lost its driver context" if status == CONTEXT_LOST else describe_status(status)
         how, trial, loads = self._killed_for or (how, crashed, crashed)
+        if trial and loads and self._trial.client and self._first_loads:  # Either may be the cause.
+            trial = loads = False
         blamed = self._trial.client and (trial or self._trial.retries >= _TOO_MANY_KILLS)
         log.error("a worker was lost", device=self.device.name, how=how)
         self.child, self.figures = None, Figures()
@@ -160,6 +169,11 @@ class Worker:
         now = time.monotonic()
         self._quick_deaths = self._quick_deaths + 1 if now - self._started < _STEADY else 0
         self._not_before = now + min(0.01 * 2 ** min(self._quick_deaths, 10) - 0.01, _LONGEST_BACK_OFF)
+
+    async def close(self, *, drain: bool) -> None:
+        """Stops it for good, so that a request that is cut short is not retried on another."""
+        self._closed = True
+        await self.stop(drain=drain)
 
     async def stop(self, *, drain: bool = False) -> None:
         if child := self.child:

@@ -13,10 +13,10 @@ from cotile_proto import packets
 from cotile_proto.errors import DeviceLost, Error
 from cotile_proto.v1.service_pb2 import Reply, Request
 from cotiled.front.inference.tensors import Job, aligned
+from cotiled.front.relay import LOST
 
 _HALF = 64 << 10
 ARENA_BYTES = 2 * _HALF
-LOST = "the device's worker was lost"
 
 
 def suits_a_lane(job: Job) -> bool:

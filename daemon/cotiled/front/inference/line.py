@@ -13,9 +13,9 @@ from cotile_proto import packets
 from cotile_proto.errors import DeviceLost, Error, from_failure
 from cotile_proto.v1.service_pb2 import Cancel, Reply, Request
 from cotile_proto.v1.tile_pb2 import MapArena, OpenLane, UnmapArena
-from cotiled.front.inference.lane import ARENA_BYTES, LOST, Lane, suits_a_lane
+from cotiled.front.inference.lane import ARENA_BYTES, Lane, suits_a_lane
 from cotiled.front.inference.tensors import Job
-from cotiled.front.peer import Peer
+from cotiled.front.relay import LOST, Relay
 from cotiled.front.tasks import spawn
 
 T = TypeVar("T")
@@ -35,7 +35,8 @@ class Line:
     """Replies are read as they come, so a caller that does not read its own holds up nobody."""
 
     def __init__(self, sock: socket.socket, credits: int) -> None:
-        self._socket, self._peer = sock, Peer(sock)
+        self._relay = Relay(sock, self._deliver)
+        self._relay.ended.add_done_callback(lambda _: self.close())
         self._loop = asyncio.get_running_loop()
         self._credits = asyncio.Semaphore(credits)
         self._ids = itertools.count(1)
@@ -45,7 +46,6 @@ class Line:
         self._lanes_left = min(_MOST_LANES, credits)
         self._opening: asyncio.Task[None] | None = None
         self.open = True
-        self._loop.add_reader(sock.fileno(), self._read)
 
     async def run(self, job: Job, read: Reader[T]) -> T:
         """Waits for a credit first. Cancelling this cancels the run."""
@@ -108,7 +108,7 @@ class Line:
             if not self.open:
                 raise DeviceLost(LOST)
             payload = make_payload() if make_payload else None
-            await self._peer.send(request.SerializeToString(), payload)
+            await self._relay.send(request.SerializeToString(), payload)
         except BaseException:  # A packet goes whole or not at all, so the worker knows nothing of it.
             if not answer.cancel():
                 answer.exception()
@@ -125,25 +125,10 @@ class Line:
             raise
 
     def _tell(self, request: Request) -> None:
-        spawn(self._peer.send(request.SerializeToString()))
+        spawn(self._relay.send(request.SerializeToString()))
 
-    def _read(self) -> None:
-        while True:
-            try:
-                message, fd = packets.receive(self._socket, flags=packets.NO_WAIT)
-            except BlockingIOError:
-                return
-            except (EOFError, OSError, Error):
-                self.close()
-                return
-            try:
-                self._deliver(Reply.FromString(message), fd)
-            finally:
-                packets.close(fd)
-            if not self._waiting:
-                return
-
-    def _deliver(self, reply: Reply, fd: int | None) -> None:
+    async def _deliver(self, message: bytes, fd: int | None) -> None:
+        reply = Reply.FromString(message)
         if waiting := self._waiting.pop(reply.id, None):
             self._credits.release()
             answer, read = waiting
@@ -156,7 +141,7 @@ class Line:
     def close(self) -> None:
         """The worker then closes the lanes that are in use, which ends their runs."""
         self.open = False
-        self._peer.close()
+        self._relay.close()
         while self._idle:
             self._idle.pop().close()
         while self._waiting:

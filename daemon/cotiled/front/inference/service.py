@@ -94,14 +94,23 @@ class InferenceService:
             await abort(context, _noted(error))
 
     async def _infer(self, request: ModelInferRequest, identity: Identity, peer: str) -> ModelInferResponse:
+        if not (microseconds := tensors.whole_number(request, "timeout")):
+            return await self._run(request, identity, peer)
+        try:
+            async with asyncio.timeout(microseconds / 1e6):
+                return await self._run(request, identity, peer)
+        except TimeoutError:
+            raise Timeout(f"there was no answer within the request's timeout of {microseconds} microseconds") from None
+
+    async def _run(self, request: ModelInferRequest, identity: Identity, peer: str) -> ModelInferResponse:
         front, name, began = self._front, request.model_name, time.perf_counter_ns()
         with front.working():
             named, failed = await self._descriptions.named(name, request.model_version), True
             try:
                 job = tensors.to_job(request)
                 read = partial(tensors.to_response, request, limit=front.settings.max_message)
-                running = self._seats.of(identity, peer, named.copy.worker).run(name, named, job, read)
-                response, failed = await (_within(job.timeout, running) if job.timeout else running), False
+                seat = self._seats.of(identity, peer, named.copy.worker)
+                response, failed = await seat.run(name, named, job, read), False
                 return response
             finally:
                 self._descriptions.count(name, failed, time.perf_counter_ns() - began, time.time())
@@ -156,14 +165,6 @@ class InferenceService:
 
 async def _refuse(why: str, _: bytes, context: Context) -> None:
     await abort(context, Unsupported(why))
-
-
-async def _within(seconds: float, running: Awaitable[ModelInferResponse]) -> ModelInferResponse:
-    try:
-        async with asyncio.timeout(seconds):
-            return await running
-    except TimeoutError:
-        raise Timeout(f"there was no answer within the request's timeout of {seconds * 1e6:.0f} microseconds") from None
 
 
 def _noted(error: Exception) -> Exception:

@@ -51,7 +51,6 @@ class Job(NamedTuple):
     #: The payload, as bytes at their offsets, and the size of all the inputs.
     parts: list[tuple[int, bytes]]
     size: int
-    timeout: float = 0.0
 
 
 def aligned(offset: int) -> int:
@@ -88,12 +87,11 @@ def to_job(message: ModelInferRequest) -> Job:
         run.outputs.append(wanted.name)
         if wanted.parameters:
             _check_parameters(message)
-    if not message.parameters:
-        return Job(request, parts, inline + end)
-    _check_parameters(message)
-    priority = _whole_number(message, "priority")
-    run.submission.priority = HIGH if priority == 1 else LOW if priority > 2 else NORMAL
-    return Job(request, parts, inline + end, _whole_number(message, "timeout") / 1e6)
+    if message.parameters:
+        _check_parameters(message)
+        priority = whole_number(message, "priority")
+        run.submission.priority = HIGH if priority == 1 else LOW if priority > 2 else NORMAL
+    return Job(request, parts, inline + end)
 
 
 def _check_parameters(message: ModelInferRequest) -> None:
@@ -109,7 +107,7 @@ def _check_parameters(message: ModelInferRequest) -> None:
             raise Unsupported("cotile has no classification extension; ask for the tensor, or add TopK to the model")
 
 
-def _whole_number(message: ModelInferRequest, name: str) -> int:
+def whole_number(message: ModelInferRequest, name: str) -> int:
     if name not in message.parameters:
         return 0
     parameter = message.parameters[name]
