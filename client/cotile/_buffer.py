@@ -4,6 +4,7 @@ import math
 import operator
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -52,8 +53,13 @@ class _Allocation:
         self.tile, self.handle, self.size = tile, handle, size
         self.collect = weakref.finalize(self, tile.calls.post, Request(free=pb.Free(buffer=handle)))
         self.collect.atexit = False
-        #: The latest queued run that writes to it.
-        self.writer: Pending | None = None
+        self._owner = tile.calls.owner()
+        #: The unfinished queued runs that write to it.
+        self.writers: set[Pending] = set()
+
+    def add_writer(self, pending: Pending) -> None:
+        self.writers.add(pending)
+        pending.when_done(partial(self.writers.discard, pending))
 
 
 class Buffer:
@@ -198,8 +204,8 @@ class Buffer:
         """The part of this that an output of that shape took."""
         return self if shape == self.shape else self.view(shape)
 
-    def _await_writer(self) -> None:
-        """A plain run is in no queue, so it waits here for the queued run that fills its input."""
-        if (writer := self._allocation.writer) and not writer.done:
-            writer.calls.post(Request(flush=pb.Flush()))
-            writer.settle()
+    def _flush_writers(self) -> set[Pending]:
+        """A plain run is in no queue, so it has to wait for these: the queued runs that fill its input."""
+        if writers := self._allocation.writers.copy():
+            self._allocation.tile.calls.post(Request(flush=pb.Flush()))
+        return writers

@@ -4,7 +4,7 @@ import copy
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -12,7 +12,9 @@ from cotile_proto import codec
 from cotile_proto.errors import Error, InvalidArgument, LimitExceeded, Timeout, from_failure
 from cotile_proto.text import format_size
 from cotile_proto.v1.service_pb2 import Cancel, Reply, Request
-from cotile_proto.v1.tile_pb2 import Flush
+from cotile_proto.v1.tile_pb2 import Flush, Free
+
+T = TypeVar("T")
 
 _NO_RESULT = Reply()
 _FLUSH_ALL = Request(flush=Flush()).SerializeToString()
@@ -45,6 +47,17 @@ class Deadline:
         left = self.left()
         if not lock.acquire(timeout=-1 if left is None else left):
             raise self.passed()
+
+    def holding(self, lock: "threading.RLock", work: Callable[[], T]) -> T:
+        """Ctrl-C can land just as the lock is got. So it is always released, and knows whether it was ours."""
+        try:
+            self.acquire(lock)
+            return work()
+        finally:
+            try:  # noqa: SIM105 (Ctrl-C could land in `suppress` too)
+                lock.release()
+            except RuntimeError:
+                pass
 
 
 NEVER = Deadline(None)
@@ -97,8 +110,15 @@ class Pending:
             self.settle(deadline)
         except BaseException:
             self.abandon()
+            self.when_done(self._free_kept)
             raise
         return self.outcome()
+
+    def _free_kept(self) -> None:
+        """The cancel came too late, and nobody will own the outputs that the run left on the device."""
+        for value in self.reply.outputs.values:
+            if value.tensor.HasField("buffer"):
+                self.calls.post(Request(free=Free(buffer=value.tensor.buffer.handle)))
 
     def abandon(self) -> None:
         self.calls.post(Request(cancel=Cancel(request=self.id)))
@@ -113,31 +133,38 @@ class Calls:
 
     def __init__(self, wire: Wire, ids: Iterator[int]) -> None:
         self._wire, self._ids = wire, ids
-        self.lock = threading.Lock()
+        #: Re-entrant, because a finalizer or a signal handler may close the client on a thread that holds it.
+        self.lock = threading.RLock()
         #: For those who turn replies into results.
         self.reading = threading.Lock()
         self._pending: dict[int, Pending] = {}
         #: Set for good when the party has gone.
         self.lost: Error | None = None
         self.credits = self.max_message = 2**31 - 1
+        #: A weak reference to the connection. Buffers and events hold that, and the reader thread must not.
+        self.owner: Callable[[], object] = lambda: None
+        self._next_end: Pending | None = None
 
     def check(self) -> None:
         if self.lost:
             raise copy.copy(self.lost)
 
     def congestion(self) -> Pending | None:
-        """With no credit left: a request whose end will bring one."""
+        """With no credit left: a stand-in for whichever request ends next."""
         if len(self._pending) < self.credits:
             return None
         self._wire.post(_FLUSH_ALL)  # Or gathered work might hold every credit.
         with self.lock:
-            return next(iter(self._pending.values()), None)
+            if len(self._pending) < self.credits:
+                return None
+            self._next_end = self._next_end or Pending(self, 0)
+            return self._next_end
 
     def submit(self, body: bytes, payload: codec.Packer | None = None, deadline: Deadline = NEVER) -> Pending:
         """Sends work, holding the caller back while the client has its fill of it outstanding."""
         while True:
-            while oldest := self.congestion():
-                oldest.settle(deadline)
+            while next_end := self.congestion():
+                next_end.settle(deadline)
             if pending := self._start(body, payload, self.credits):
                 return pending
 
@@ -166,7 +193,7 @@ class Calls:
             # Two serialised messages, joined, read as one with the fields of both.
             self._wire.send(pending.id, Request(id=pending.id).SerializeToString() + body, payload)
         except BaseException:
-            self._pending.pop(pending.id, None)
+            self._end([pending.id], _NO_RESULT, None, None)
             pending.abandon()
             raise
         return pending
@@ -204,12 +231,15 @@ class Calls:
                     if pending._listeners:
                         listeners += pending._listeners
                         pending._listeners = ()
+            if next_end := self._next_end:
+                self._next_end, next_end.done = None, True
+                listeners += next_end._listeners
         for listener in listeners:
             listener()
 
     def disown(self, error: Error) -> None:
         """In a forked child, where the lock may be held by a thread that no longer exists."""
-        self.lock, self.reading = threading.Lock(), threading.Lock()
+        self.lock, self.reading, self._next_end = threading.RLock(), threading.Lock(), None
         for pending in self._pending.values():
             pending._listeners = ()
         self.fail(error)

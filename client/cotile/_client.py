@@ -162,7 +162,7 @@ class Client:
         models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
         specs = [targets] if isinstance(targets, str) else list(targets or [self._connection.device])
         sizes: Any = [dims or {}] if isinstance(dims, Mapping) or not dims else dims
-        folder = Path(output).absolute()
+        folder = Path(output)
         return compile_to(self._connection, models, folder, specs, sizes, options, progress, self._deadline(timeout))
 
     def alloc(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Buffer:

@@ -77,7 +77,7 @@ class Connection:
         self.followers: weakref.WeakValueDictionary[int, Follower] = weakref.WeakValueDictionary()
         #: By ticket: the retries that cost a worker.
         self.verdicts: dict[int, Error] = {}
-        self._locks: dict[int, threading.Lock] = {}
+        self._locks: dict[int, threading.RLock] = {}
         #: The present link, in a list that the finalizer can hold without holding this.
         self._links: list[Link] = []
         weakref.finalize(self, _close_all, self._links).atexit = False
@@ -87,17 +87,13 @@ class Connection:
         return Connection, (self.target, self.finder, self.device)
 
     @property
-    def _lock(self) -> threading.Lock:
+    def _lock(self) -> "threading.RLock":
         """Made at first use in each process: gevent may patch `threading` after a fork."""
-        return self._locks.get(pid := os.getpid()) or self._locks.setdefault(pid, threading.Lock())
+        return self._locks.get(pid := os.getpid()) or self._locks.setdefault(pid, threading.RLock())
 
     def link(self, deadline: Deadline = NEVER) -> Link:
         """The present link, or a new one. It tries once."""
-        deadline.acquire(self._lock)
-        try:
-            return self._link()
-        finally:
-            self._lock.release()
+        return deadline.holding(self._lock, self._link)
 
     def _link(self) -> Link:
         if self.closed:
@@ -120,8 +116,8 @@ class Connection:
 
     def tile(self, deadline: Deadline = NEVER, model: str = "") -> tuple[Link, Tile]:
         """The present tile, or the next. A client that asked for no device goes where the named `model` is."""
-        deadline.acquire(self._lock)
-        try:
+
+        def present() -> tuple[Link, Tile]:
             link, target = self._link(), self.target
             if link.tile is None or link.tile.calls.lost:
                 request = OpenTile(device=self.device or target.device, providers=target.providers, tile=target.tile)
@@ -131,9 +127,10 @@ class Connection:
                 if opened.HasField("verdict"):
                     self.verdicts[opened.culprit] = from_failure(opened.verdict)
             assert link.tile
+            link.tile.calls.owner = weakref.ref(self)
             return link, link.tile
-        finally:
-            self._lock.release()
+
+        return deadline.holding(self._lock, present)
 
     def persist(self, operation: Callable[[], T], deadline: Deadline = NEVER) -> T:
         """Repeats an operation that may be repeated, through the loss of a worker or of the daemon."""

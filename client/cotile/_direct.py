@@ -1,5 +1,6 @@
 """The direct road: one socket to the front, and one to the worker."""
 
+import _thread
 import os
 import select
 import socket
@@ -34,6 +35,8 @@ class _Socket:
         self._out: socket.socket = getattr(sock, "_sock", sock)
         #: What could not be posted without waiting. It goes ahead of the next message.
         self._unposted: deque[bytes] = deque()
+        #: Held by the thread that waits for room for those.
+        self._catching_up = _thread.allocate_lock()
 
     def send(self, request: int, message: bytes, payload: codec.Packer | int | None) -> None:
         own = payload.memfd() if isinstance(payload, codec.Packer) else None
@@ -54,6 +57,10 @@ class _Socket:
             except BlockingIOError:
                 if flags:
                     raise
+            self._await_room()
+
+    def _await_room(self) -> None:
+        with suppress(ValueError):  # The socket is closed, as the next send will find.
             poller = select.poll()
             poller.register(self._out, select.POLLOUT)
             poller.poll(100)
@@ -63,8 +70,22 @@ class _Socket:
         self._try_posting()
 
     def _try_posting(self) -> None:
-        with suppress(OSError):
+        """No later message may come to take along what does not fit, and somebody may be waiting on a flush."""
+        try:
             self._post_all(packets.NO_WAIT)
+        except BlockingIOError:
+            if self._catching_up.acquire(blocking=False):
+                try:
+                    _thread.start_new_thread(self._catch_up, ())  # `threading` takes locks, and a finalizer must not.
+                except RuntimeError:
+                    self._catching_up.release()
+        except OSError:
+            pass
+
+    def _catch_up(self) -> None:
+        self._await_room()
+        self._catching_up.release()
+        self._try_posting()
 
     def _post_all(self, flags: int) -> None:
         while self._unposted:
@@ -74,7 +95,7 @@ class _Socket:
                 return
             try:
                 self._send(message, None, flags)
-            except BlockingIOError:
+            except (BlockingIOError, KeyboardInterrupt):  # To post a message twice does no harm.
                 self._unposted.appendleft(message)
                 raise
 
@@ -82,7 +103,6 @@ class _Socket:
         try:
             while True:
                 self._deliver(calls, notices, *packets.receive(self.socket))
-                self._try_posting()
         except (EOFError, OSError, Error):
             pass
         finally:

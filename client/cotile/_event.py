@@ -22,6 +22,7 @@ class Event:
         self, pending: Pending, flush: Callable[[], object], read: Callable[[], dict[str, Any]] = dict
     ) -> None:
         self._pending, self._flush, self._read = pending, flush, read
+        self._owner = pending.calls.owner()
 
     def done(self) -> bool:
         """Whether it has ended, well or not. This neither waits nor flushes."""

@@ -27,7 +27,7 @@ class Held:
         #: The tile that has it now.
         self.tile: Tile | None = None
         self.closed = False
-        self._locks: dict[int, threading.Lock] = {}
+        self._locks: dict[int, threading.RLock] = {}
         self._links: list[Link] = []
         self._release = weakref.finalize(self, _release, self._links, self.handle)
         self._release.atexit = False
@@ -52,9 +52,9 @@ class Held:
 
     def ready(self, deadline: Deadline = NEVER) -> Tile:
         """The present tile, with this loaded on it. It tries once."""
-        lock = self._locks.get(pid := os.getpid()) or self._locks.setdefault(pid, threading.Lock())
-        deadline.acquire(lock)
-        try:
+        lock = self._locks.get(pid := os.getpid()) or self._locks.setdefault(pid, threading.RLock())
+
+        def loaded_tile() -> Tile:
             if self.closed:
                 raise InvalidArgument("the model is closed")
             link, tile = self.connection.tile(deadline, "" if self._origin else self._request.name)
@@ -66,8 +66,8 @@ class Held:
                 tile.calls.check()
                 self.tile = tile
             return tile
-        finally:
-            lock.release()
+
+        return deadline.holding(lock, loaded_tile)
 
     def on(self, tile: Tile) -> None:
         """Makes sure that it is loaded where a queue lives."""

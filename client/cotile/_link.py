@@ -1,7 +1,7 @@
 """One life of a connection to the daemon, by either road."""
 
+import _thread
 import itertools
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -90,7 +90,8 @@ class Link(ABC):
         """A forked child lets go of its copies of the descriptors, and leaves the connection to the parent."""
 
     def _read_on_thread(self, read: Callable[[], None]) -> None:
-        threading.Thread(target=read, name="cotile", daemon=True).start()
+        """Under gevent a forked child inherits the reader, and `threading` would complain when that ends."""
+        _thread.start_new_thread(read, ())
 
     def _lose(self, error: Error) -> None:
         self.calls.fail(error)

@@ -72,7 +72,7 @@ class Program:
 def fingerprint(arguments: Sequence[Any], tile: Tile) -> list[tuple[object, ...]]:
     """Equal for arguments that make the same message."""
     return [
-        (argument._check(tile), argument.offset, argument.strides)
+        (argument._check(tile), argument.offset, argument.shape, argument.strides)
         if type(argument) is Buffer
         else (type(argument), bytes(argument.data) if isinstance(argument, np.generic | np.ndarray) else repr(argument))
         for argument in arguments

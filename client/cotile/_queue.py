@@ -83,7 +83,7 @@ class Queue:
             return doomed
         pending = tile.calls.submit(request.SerializeToString(), packer)
         for buffer in into.values():
-            buffer._allocation.writer = pending
+            buffer._allocation.add_writer(pending)
         event = Event(pending, self._let_go, lambda: _values.read_outputs(pending.reply, pending.tensors, tile, into))
         if kept:  # The new buffers need an owner, even if nobody asks for the result.
             pending.when_done(event._outputs)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from cotile._buffer import Buffer
+from cotile._calls import NEVER, Deadline
 from cotile._link import Terms, Tile
 from cotile_proto import checks, codec, dtypes
 from cotile_proto.errors import InvalidArgument
@@ -65,9 +66,11 @@ def plain_request(terms: Terms) -> Request:
 
 def plain_inputs(terms: Terms, inputs: Mapping[str, Any], tile: Tile) -> tuple[dict[str, Any], dict[str, Shape]]:
     values, shapes = checked_inputs(terms.form.contract, inputs, terms.outputs, tile)
+    deadline = Deadline(terms.timeout) if terms.timeout else NEVER
     for value in values.values():
         if isinstance(value, Buffer):
-            value._await_writer()
+            for writer in value._flush_writers():
+                writer.settle(deadline)
     return values, shapes
 
 

@@ -52,9 +52,11 @@ class Origin:
             self._bytes = bytes(given)
             source = Source(main=blobs.of_bytes(self._bytes), label=label)
         elif isinstance(given, str | os.PathLike):
-            path = Path(os.fsdecode(given)).absolute()
+            with _reading(path := Path(os.fsdecode(given))):
+                path = path.absolute()
+                is_folder = path.is_dir()
             label = path.name.encode(errors="replace").decode()
-            if path.is_dir():
+            if is_folder:
                 path = _main_of(path)
             self._path = path
             source = Source(main=_describe(path), label=label)

@@ -10,7 +10,7 @@ from cotile_proto.errors import PermissionDenied
 SYSTEM_SOCKET = "/run/cotile/cotile.sock"
 SYSTEM_CONFIG = "/etc/cotile/cotile.toml"
 #: What the extra `daemon` brings, and a daemon cannot do without.
-DAEMON_MODULES = ("structlog", "psutil", "grpc_health", "onnx", "onnxruntime")
+DAEMON_MODULES = ("structlog", "psutil", "uvloop", "grpc_health", "grpc_reflection", "onnx", "onnxruntime")
 #: What `sockaddr_un` holds, less the direct socket's suffix.
 LONGEST_SOCKET_PATH = 107 - len(".direct")
 

@@ -83,10 +83,16 @@ class View:
                 raise DependencyFailed(f"the run that was to fill this buffer failed; fill it again: {error}")
 
     def written(self, error: Error | None) -> None:
-        """Notes how the latest attempt to fill it ended."""
-        if error or self.buffer.spoiled:
-            others = [mark for mark in self.buffer.spoiled if not self._reaches(*mark[:2])][-_MARKS_KEPT:]
-            self.buffer.spoiled = [*others, (self.start, self.start + self.span, error)] if error else others
+        """Notes how the latest attempt to fill it ended. What an earlier one spoiled beyond it stays so."""
+        if self.span and (error or self.buffer.spoiled):
+            first, last = self.start, self.start + self.span
+            others = [
+                (start, end, cause)
+                for low, high, cause in self.buffer.spoiled
+                for start, end in ((low, min(high, first)), (max(low, last), high))
+                if start < end
+            ][-_MARKS_KEPT:]
+            self.buffer.spoiled = [*others, (first, last, error)] if error else others
 
     def check_writable(self) -> None:
         """Refuses a view that has one element in two places."""

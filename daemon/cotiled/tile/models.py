@@ -60,6 +60,7 @@ class Model:
         self._costs: dict[Hashable, Cost] = {}
         self._sizes_seen: dict[str, set[int]] = defaultdict(set)
         self._surprises = 0
+        self._abandoned: Error | None = None
 
     def variants(self) -> int:
         return len(self.engines) if self.per_shape else 0
@@ -84,7 +85,9 @@ class Model:
 
     def want(self, variant: Variant, waiter: Waiter, *, rebuild: bool = False) -> None:
         """Asks the front for an engine. Other shapes keep running meanwhile."""
-        if variant not in self._waiters:
+        if error := self._abandoned:
+            self._tile.after_reading(lambda: self.abandon(error))
+        elif variant not in self._waiters:
             self._tile.report(Report(wanted=self._message(variant, rebuild)))
         self._waiters.setdefault(variant, []).append(waiter)
 
@@ -117,7 +120,8 @@ class Model:
             waiter(outcome if isinstance(outcome, Error) else None)
 
     def abandon(self, error: Error) -> None:
-        """Fails whatever still waits for an engine."""
+        """Fails whatever waits for an engine, now or later."""
+        self._abandoned = error
         for variant in list(self._waiters):
             self.receive(variant, error, cached=False)
 

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from cotile_proto import packets
-from cotile_proto.errors import Cancelled, Error, InvalidArgument, InvalidModel, from_failure, to_failure
+from cotile_proto.errors import Error, InvalidArgument, InvalidModel, from_failure, to_failure
 from cotile_proto.v1 import internal_pb2 as pb
 from cotile_proto.v1.model_pb2 import Record
 from cotiled import logs
@@ -127,7 +127,7 @@ class Orders:
         tile = self._tile
         held = [tile.models.pop(model_id)] if model_id in tile.models else []
         for model in held:
-            model.abandon(Cancelled("the model was unloaded"))
+            model.abandon(InvalidArgument("the model was closed while a run still needed a compile; keep it open"))
 
         def give_back() -> None:
             held.clear()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
 from cotile_proto import packets
-from cotile_proto.errors import Error, RunFailed
+from cotile_proto.errors import Cancelled, Error, RunFailed
 from cotile_proto.v1.service_pb2 import Reply
 from cotiled.drivers.base import Engine, HostValue
 from cotiled.logs import log
@@ -56,6 +56,7 @@ class RunTask(Task):
 
     def _engine_came(self, error: Error | None) -> None:
         if error:
+            self._started = True  # A shape that does not compile is a run that fails, as on any other device.
             self.client.tile.cancel(self, error)
         else:
             self.client.tile.unblock(self)
@@ -81,7 +82,7 @@ class RunTask(Task):
         self._started = True
         call = self.plan.call(self.engine)
         if self.stopped:
-            raise self.stopped
+            raise Cancelled("the run was stopped")  # Not `stopped` itself: a traceback on that would hold the plan.
         return call.run(wide)
 
     def _deliver(self, results: list[HostValue]) -> None:
