@@ -1,5 +1,6 @@
 """`cotile exec` runs unmodified programs."""
 
+import ast
 import os
 import signal
 import subprocess
@@ -124,6 +125,12 @@ def test_an_environment_without_the_client_runs_until_it_makes_a_session(daemon,
     code = f"import onnxruntime as o; print('imported'); o.InferenceSession({str(model)!r})"
     done = daemon.cli("exec", python, "-c", code)
     assert done.stdout == "imported\n" and "install cotile in that environment" in done.stderr
+
+
+def test_the_hook_has_no_syntax_that_an_old_system_python_lacks():
+    for name in ("_imports.py", "_exec/sitecustomize.py"):
+        source = (Path(find_spec("cotile").origin).parent / name).read_text()
+        assert ast.parse(source, feature_version=(3, 6)) and "__future__" not in source
 
 
 def test_signals_reach_the_command_and_none_is_left_ignored():

@@ -1,9 +1,7 @@
 """`cotile exec` puts this folder first on PYTHONPATH, so every Python below it starts here.
 
-That Python may be an old one, or have no cotile. Nothing is loaded until the program imports onnxruntime.
+That Python may be as old as 3.6, or have no cotile. Nothing is loaded until the program imports onnxruntime.
 """
-
-from __future__ import annotations
 
 import os
 import sys
