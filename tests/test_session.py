@@ -99,6 +99,14 @@ def test_the_first_provider_that_exists_is_taken_and_a_fall_back_is_reported():
         cotile.InferenceSession(models.matmul(), providers=[(CPU, {"device_id": 3})])
 
 
+def test_openvinos_device_type_picks_the_device(daemon):
+    with daemon.connect() as client:
+        if "ort:openvino.cpu" not in [device["name"] for device in client.devices()]:
+            pytest.skip("the OpenVINO plugin offers no CPU device here")
+    with pytest.raises(cotile.NotFound, match=r"no device matches 'ort:openvino\.GPU\.9'"):
+        cotile.InferenceSession(models.matmul(), providers=[("OpenVINOExecutionProvider", {"device_type": "GPU.9"})])
+
+
 @pytest.mark.parametrize("library", [ort, cotile])
 def test_tuning_options_are_accepted_and_those_that_change_results_are_honoured(library, recwarn):
     def configured(library):

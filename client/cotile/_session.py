@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 Providers = Sequence[str | tuple[str, dict[Any, Any]]]
 
 CPU = "CPUExecutionProvider"
+_OPENVINO = "OpenVINOExecutionProvider"
 #: onnxruntime's methods that reach into an engine in the caller's own process.
 _IN_PROCESS = (
     "create_ortvalue_from_shape_and_type",
@@ -103,6 +104,7 @@ class InferenceSession:
     def __load(self, wanted: dict[str, dict[str, Any]]) -> None:
         target = self.__target
         ids = {name: given.pop("device_id") for name, given in wanted.items() if "device_id" in given}
+        kind = wanted.get(_OPENVINO, {}).pop("device_type", "")
         indices = {}
         if not target.device:
             if target.tile is None:
@@ -112,6 +114,9 @@ class InferenceSession:
             )
         client = _client(target)
         device = client._tile().device
+        if kind and device.provider == _OPENVINO and not target.device:
+            client = _client(dataclasses.replace(target, device=f"ort:openvino.{kind}", providers=()))
+            device = client._tile().device
         if (first := next(iter(wanted), device.provider)) != device.provider and not target.device:
             warnings.warn(f"cotile: the daemon has no {first}, so this session runs on {device.name}", stacklevel=4)
         index = device.name.rpartition(".")[2]
