@@ -232,3 +232,4 @@ def test_under_gevent_the_plain_sdks_waits_yield(daemon, transport, when):
         assert done.returncode == 0 and "patch or connect after the fork" in done.stderr, done.stderr
     else:
         assert (done.returncode, done.stdout) == (0, "yielded\n"), done.stderr
+        assert "Traceback" not in done.stderr

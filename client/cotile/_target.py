@@ -71,7 +71,10 @@ def _flag(name: str, value: object, *fallbacks: str, default: bool = False) -> b
 
 def _address(address: str) -> str:
     if address.startswith(("unix:", "/", ".")):
-        return "unix:" + os.path.abspath(address.removeprefix("unix:").replace("///", "/", 1))
+        try:
+            return "unix:" + os.path.abspath(address.removeprefix("unix:").replace("///", "/", 1))
+        except FileNotFoundError:
+            raise InvalidArgument(f"the address {address!r} is relative, and the working directory is gone") from None
     host, _, port = address.rpartition(":")
     if address and not (host and port.isdecimal() and "/" not in host):
         raise InvalidArgument(f"the address {address!r} is neither unix:PATH nor HOST:PORT")

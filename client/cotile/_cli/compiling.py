@@ -10,7 +10,7 @@ import cotile
 from cotile import _target
 from cotile._cli.common import Address, Bounds, Device, Options, compile_options, complain, pairs, show, table
 from cotile_proto.errors import InvalidArgument
-from cotile_proto.text import format_size
+from cotile_proto.text import format_size, listed
 
 
 def _dimension_sets(dims: dict[str, str]) -> list[dict[str, str]]:
@@ -55,7 +55,10 @@ def compile(
 ) -> None:
     """Compile a model for shipping, to DIR/model.onnx and its side files, or to a package."""
     options = compile_options(option, bound)
-    options |= {name: value for name, value in (("mode", mode), ("embed", embed)) if value}
+    flags = {name: value for name, value in (("mode", mode), ("embed", embed)) if value}
+    if twice := flags.keys() & options.keys():
+        raise InvalidArgument(f"{listed(twice)} is given both as a flag and with --option; give it once")
+    options |= flags
     sizes, targets = _dimension_sets(pairs("--dim", dim)), _targets(target or [], device)
     # On a terminal the SDK shows a progress bar.
     progress = None if sys.stderr.isatty() else lambda stage: complain(f"{stage}...")

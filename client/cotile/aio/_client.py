@@ -98,7 +98,8 @@ class Client:
     ) -> cotile.CompileResult:
         """`progress` is called in the caller's task, and an exception from it cancels."""
         stages: asyncio.Queue[str | None] = asyncio.Queue()
-        tell = partial(asyncio.get_running_loop().call_soon_threadsafe, stages.put_nowait) if progress else None
+        loop = asyncio.get_running_loop()
+        tell = (lambda stage: loop.call_soon_threadsafe(stages.put_nowait, stage)) if progress else None
         job = asyncio.create_task(
             self._slowly(lambda own: own.compile(model, output, targets, dims=dims, progress=tell, **options))
         )
