@@ -41,7 +41,7 @@ def targets(results: Results) -> Iterator[Figure]:
             word, unit = ("requests/s", "/s") if measure == "rate" else (measure, "s")
             what = f"{_case(work, clients)}, {word}: {one} / {other}"
             if one == _BEST:
-                one = max((BATCHING, OPENVINO), key=lambda name: case[name].typical("rate"))
+                one = max((case[name].typical("rate"), name) for name in (BATCHING, OPENVINO))[1]
                 what = what.replace(_BEST, f"{_BEST} ({one})")
             yield ratio(what, case[one].each(measure), case[other].each(measure), target, unit)
     for (work, clients), case in results.items():
