@@ -37,7 +37,7 @@ def test_no_request_fails_while_one_of_two_daemons_stops_and_comes_back(start):
     def call(address):
         with triton.InferenceServerClient(address) as server:
             x = triton.InferInput("x", [1], "FP32").set_data_from_numpy(np.zeros(1, np.float32))
-            while not done.wait(0.01):
+            while not done.wait(0.002):
                 answers[server.infer("add", [x], client_timeout=60).as_numpy("y").item()] += 1
 
     def wait_for_more_from(amount):
@@ -47,7 +47,7 @@ def test_no_request_fails_while_one_of_two_daemons_stops_and_comes_back(start):
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(4) as pool:
         command = [HAPROXY, "-db", "-f", Path(__file__).parents[1] / "examples/haproxy.cfg"]
         environment = os.environ | addresses | {"FRONT": f"fd@{listener.fileno()}"}
-        proxy = subprocess.Popen(command, env=environment, pass_fds=[listener.fileno()])
+        proxy = subprocess.Popen(command, env=environment, pass_fds=[listener.fileno()], stderr=subprocess.PIPE)
         callers = [pool.submit(call, f"127.0.0.1:{listener.getsockname()[1]}") for _ in range(4)]
         try:
             wait_for_more_from(1)
@@ -61,8 +61,9 @@ def test_no_request_fails_while_one_of_two_daemons_stops_and_comes_back(start):
             done.set()
             errors = [caller.exception() for caller in callers]
             proxy.kill()
-            proxy.wait()
-    assert errors == [None] * 4
+            said = proxy.communicate()[1]
+    assert [str(error) for error in errors if error] == []
+    assert b"one is DOWN, reason: Layer7 invalid response" in said, "the notice, not a closed port, must tell it"
     assert answers.keys() == {1, 2}
 
 

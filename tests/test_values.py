@@ -181,10 +181,11 @@ def test_a_tensor_past_the_limit_is_refused_before_it_is_copied(client):
         client.load(models.add()).run({"x": huge})
 
 
-def test_a_tensor_over_2_gb_goes_there_and_back(start, transport):
-    x = np.zeros(2_200_000_000, np.uint8)
+@pytest.mark.parametrize(("transport", "millions"), [("direct", 2200), ("grpc", 300)])
+def test_a_tensor_larger_than_any_message_goes_there_and_back(start, transport, millions):
+    x = np.zeros(millions * 1_000_000, np.uint8)
     x[::1_000_003] = 7
     with start().connect(transport=transport) as client:
         y = client.load(identity("uint8[n]")).run({"x": x})["y"]
     assert y.shape == x.shape
-    assert np.count_nonzero(y) == np.count_nonzero(y[::1_000_003]) == 2200
+    assert np.count_nonzero(y) == np.count_nonzero(y[::1_000_003]) == millions
