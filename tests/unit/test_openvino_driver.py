@@ -86,11 +86,13 @@ def test_outputs_that_are_one_tensor_or_an_input_or_a_constant(bench: Bench, off
         "(float[n] x, float[1] unused) => (float[n] a, float[n] b, float[n] x, float[n] c, float[2] w)"
         "<float[2] w = {7, 8}> { a = Neg(x) b = Identity(a) c = Identity(x) }"
     )
-    x = np.array([1, 2], np.float32)
-    offers = {name: np.zeros(2, np.float32) if offered else None for name in "wcxba"}
-    results = engine.prepare({"x": x, "unused": x[:1]}, offers).run(True)
-    x[:] = 0
-    assert np.array(results).tolist() == [[7, 8], [1, 2], [1, 2], [-1, -2], [-1, -2]]
+    inputs, results = np.array([[1, 2], [3, 4]], np.float32), []
+    for x in inputs:
+        offers = {name: np.zeros(2, np.float32) if offered else None for name in "wcxba"}
+        results.append(engine.prepare({"x": x, "unused": x[:1]}, offers).run(True))
+        x[:] = 0
+    assert np.array(results).tolist() == [[[7, 8], x, x, [-x[0], -x[1]], [-x[0], -x[1]]] for x in ([1, 2], [3, 4])]
+    assert not inputs.any()
 
 
 @pytest.mark.parametrize("shape", [(), (0, 4), (3, 3)])
@@ -124,22 +126,33 @@ def test_calls_run_side_by_side_and_outlive_the_engine_and_its_file(bench: Bench
     assert np.array(results).tolist() == [[n, 2 * n] for n in range(8)]
 
 
-def test_stop_ends_a_run_and_spends_the_call(bench: Bench) -> None:
+@pytest.mark.parametrize("wide", [True, False])
+def test_stop_ends_a_run_and_spends_the_call(bench: Bench, wide: bool) -> None:
     steps = " ".join(f"v{i + 1} = MatMul(v{i}, v{i})" for i in range(200))
     engine = bench.load(f"(float[n, n] v0) => (float[n, n] v200) {{ {steps} }}")
     call = engine.prepare({"v0": np.zeros((1500, 1500), np.float32)}, {"v200": None})
     threading.Timer(0.1, call.stop).start()
     for _ in range(2):
         with pytest.raises(Cancelled):
-            call.run(True)
+            call.run(wide)
 
 
-def test_a_bad_request_fails_alone(bench: Bench) -> None:
+@pytest.mark.parametrize("wide", [True, False])
+def test_stopping_a_finished_call_leaves_later_ones_alone(bench: Bench, wide: bool) -> None:
+    engine = bench.load(DOUBLE)
+    for size in (3, 500, 1):
+        call = engine.prepare({"x": np.full(size, size, np.float32)}, {"y": None})
+        assert call.run(wide)[0].tolist() == [2 * size] * size
+        call.stop()
+
+
+@pytest.mark.parametrize("wide", [True, False])
+def test_a_bad_request_fails_alone(bench: Bench, wide: bool) -> None:
     engine = bench.load("(float[n] x) => (float[2, m] y) <int64[2] s = {2, -1}> { y = Reshape(x, s) }")
     with pytest.raises(RunFailed) as failure:
-        engine.prepare({"x": np.ones(3, np.float32)}, {"y": np.ones((2, 1), np.float32)}).run(True)
+        engine.prepare({"x": np.ones(3, np.float32)}, {"y": np.ones((2, 1), np.float32)}).run(wide)
     assert ".cpp" not in str(failure.value)
-    assert np.array(engine.prepare({"x": np.ones(4, np.float32)}, {"y": None}).run(True)).shape == (1, 2, 2)
+    assert np.array(engine.prepare({"x": np.ones(4, np.float32)}, {"y": None}).run(wide)).shape == (1, 2, 2)
 
 
 def test_an_integer_that_would_be_cut_short_is_refused(bench: Bench) -> None:

@@ -31,6 +31,8 @@ class OpenVinoEngine(Engine):
         self._wide = open_model(True)
         self._narrow = None if widens else self._wide
         self._opening = threading.Lock()
+        #: Requests that were offered no place for an output, wide and narrow. Making one can wait for a whole run.
+        self.spare: dict[bool, list[Any]] = {True: [], False: []}
         self.inputs, self.outputs = _ports(self._wide.inputs), _ports(self._wide.outputs)
         #: On the CPU there is no context to lose, whatever a node's name in a message may say.
         self.remote = self._wide.get_property("EXECUTION_DEVICES") != ["CPU"]
@@ -38,6 +40,8 @@ class OpenVinoEngine(Engine):
         self._open_model = open_model
 
     def request(self, wide: bool) -> Any:
+        with suppress(IndexError):
+            return self.spare[wide].pop()
         if wide:
             return self._wide.create_infer_request()
         with self._opening:
@@ -102,12 +106,20 @@ class _OpenVinoCall(Call):
             request.set_input_tensor(self._engine.inputs[name].position, _tensor(self._inputs[name]))
         if self._stopped:
             raise Cancelled("the run was stopped")
-        request.infer(share_outputs=True)
+        if wide:
+            request.infer(share_outputs=True)
+        else:  # `infer` ties each calling thread to one stream, so two runs could queue on it while another idles.
+            request.start_async()
+            request.wait()
         results: list[HostValue] = []
         for (position, kind), offer in self._outputs:
             tensor = request.get_output_tensor(position)
             fits = offer is not None and offer is self._offers.get(position) and offer.shape == tensor.data.shape
             results.append(offer if fits else _array(tensor, kind))
+        if not self._offers:
+            del self._requests[wide]  # First, so that a `stop` that has seen it is seen here.
+            if not self._stopped:
+                self._engine.spare[wide].append(request)
         return results
 
     def _bind(self, wide: bool) -> Any:
