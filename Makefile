@@ -5,11 +5,12 @@ export ORT_DISABLE_TELEMETRY = 1
 RUN = .venv/bin/python
 DEMO = .venv-demo/bin/python
 
-# $(call environment,FOLDER,EXTRAS,GROUPS)
+# $(call environment,FOLDER,EXTRAS,GROUPS). pip leaves an editable install without bytecode, and start-up is timed.
 define environment
 $(PYTHON) -m venv $(1)
 $(1)/bin/python -m pip install --quiet "pip>=25.1"
 $(1)/bin/python -m pip install --quiet -c constraints.txt -e ".[$(2)]" $(addprefix --group ,$(3))
+$(1)/bin/python -m compileall -q protos client daemon
 touch $(1)/ready
 endef
 

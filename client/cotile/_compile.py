@@ -2,8 +2,6 @@
 
 import fcntl
 import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -127,6 +125,8 @@ def _check_room(output: Path, record: Record, origins: Sequence[Origin], keep_ex
 @contextmanager
 def _staging(output: Path) -> Iterator[Path]:
     """A folder inside `output`. After a failure it is gone, as are the folders that were made for it."""
+    import shutil  # Late, as is `tempfile`: every client's start would pay for them.
+
     made = [folder for folder in (output, *output.parents) if not folder.exists()]
     folder, lock = output / _PARTIAL, None
     try:
@@ -166,6 +166,8 @@ def _move(folder: Path, output: Path, record: Record) -> None:
 
     After a failure or a Ctrl-C, all is put back.
     """
+    import tempfile
+
     names = sorted(record.files, key=lambda name: name == record.main)
     former = Path(tempfile.mkdtemp(dir=folder))
     moves = [(output / name, former / str(index)) for index, name in enumerate(reversed(names))]
