@@ -12,6 +12,7 @@ import pytest
 import cotile
 from tests import models
 from tests.compile.support import X, check, flip, half_made, need, tree
+from tests.daemon import Daemon
 
 QNN, PLUGIN = "ort:qnn", "ort:openvino.cpu"
 PROVIDERS = {QNN: "QNNExecutionProvider", PLUGIN: "OpenVINOExecutionProvider", "ort:cpu": "CPUExecutionProvider"}
@@ -261,13 +262,14 @@ def test_a_result_for_the_cpu_holds_nothing_particular_to_this_cpu(daemon, tmp_p
     }
 
 
-def test_webgpu_runs_models_from_several_threads_and_has_no_context_to_ship(daemon, tmp_path):
-    need(daemon, "ort:webgpu")
-    with daemon.connect("ort:webgpu") as client, ThreadPoolExecutor(2) as pool:
-        loaded = [client.load(models.matmul(seed=seed)) for seed in (0, 1)]
-        list(pool.map(lambda turn: check(loaded[turn % 2], turn % 2, 1e-4), range(40)))
-        with pytest.raises(cotile.Unsupported, match="makes no context"):
-            client.compile(models.matmul(), tmp_path)
+def test_webgpu_runs_models_from_several_threads_and_has_no_context_to_ship(tmp_path):
+    with Daemon(env={"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}) as daemon:
+        need(daemon, "ort:webgpu")
+        with daemon.connect("ort:webgpu") as client, ThreadPoolExecutor(2) as pool:
+            loaded = [client.load(models.matmul(seed=seed)) for seed in (0, 1)]
+            list(pool.map(lambda turn: check(loaded[turn % 2], turn % 2, 1e-4), range(40)))
+            with pytest.raises(cotile.Unsupported, match="makes no context"):
+                client.compile(models.matmul(), tmp_path)
 
 
 def test_discovery_unregisters_only_what_it_registered(daemon):
