@@ -30,25 +30,25 @@ class Caller:
         del self._open[key]
 
     def round(self, key: str, start: float, seconds: float) -> dict[str, Any]:
-        """Calls again and again. The answers that came within the time are counted."""
+        """Calls again and again. The last call may end after the time."""
         call, expected = self._open[key]
         clock, latencies = time.monotonic, []
         time.sleep(max(start - clock(), 0))
-        cpu, end = time.process_time(), start + seconds
+        cpu, end, ended = time.process_time(), start + seconds, start
         while (began := clock()) < end:
             answer = call()
             latencies.append((ended := clock()) - began)
             if not len(latencies) % _CHECK_EVERY:
                 _check(answer, expected)
         cpu = time.process_time() - cpu
-        if not latencies:
-            return {"latencies": [], "within": 0, "cpu": cpu}
-        _check(answer, expected)
-        # The request that straddles the end counts for its part, or slow ones would be undercounted.
-        return {"latencies": latencies, "within": len(latencies) - max(ended - end, 0) / latencies[-1], "cpu": cpu}
+        if latencies:
+            _check(answer, expected)
+        return {"latencies": latencies, "seconds": ended - start, "cpu": cpu}
 
 
-def _check(answer: targets.Arrays, expected: targets.Arrays) -> None:
+def _check(answer: targets.Answer, expected: targets.Arrays) -> None:
+    if isinstance(answer, list):
+        answer = dict(zip(expected, answer, strict=True))
     for name, right in expected.items():
         if name not in answer or answer[name].shape != right.shape or not np.allclose(answer[name], right, 1e-3, 1e-4):
             sys.exit(f"a wrong answer for {name!r}")

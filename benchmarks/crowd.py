@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Round:
-    #: Requests a second, of all callers together.
+    #: Requests a second, of all callers together, up to the last answer.
     rate: float
     p50: float
     p99: float
@@ -116,7 +116,7 @@ class Crowd:
         latencies = np.concatenate([answer["latencies"] for answer in answers])
         cpu = cpu_seconds(*servers) - before + sum(answer["cpu"] for answer in answers)
         p50, p99 = np.percentile(latencies, [50, 99]).tolist()
-        return Round(sum(answer["within"] for answer in answers) / seconds, p50, p99, cpu / len(latencies))
+        return Round(len(latencies) / max(answer["seconds"] for answer in answers), p50, p99, cpu / len(latencies))
 
 
 def first_answer(work: Workload, kind: str, **settings: Any) -> float:

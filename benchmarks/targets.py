@@ -1,8 +1,10 @@
 """What a calling process can call. Each imports only what its real user would."""
 
+import json
 import os
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,10 @@ import numpy as np
 from tests.kernels import SAXPY
 
 Arrays = dict[str, Any]
-#: Makes one request, and returns the outputs.
-Call = Callable[[], Arrays]
+#: The outputs, by name or in order.
+Answer = Arrays | list[Any]
+#: Makes one request.
+Call = Callable[[], Answer]
 
 
 def in_process(inputs: Arrays, outputs: Arrays, path: str, threads: int) -> Call:
@@ -19,15 +23,51 @@ def in_process(inputs: Arrays, outputs: Arrays, path: str, threads: int) -> Call
 
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
-    session, names = ort.InferenceSession(path, options, ["CPUExecutionProvider"]), list(outputs)
-    return lambda: dict(zip(names, session.run(names, inputs), strict=True))
+    return partial(ort.InferenceSession(path, options, ["CPUExecutionProvider"]).run, list(outputs), inputs)
+
+
+def in_batches(inputs: Arrays, outputs: Arrays, path: str, rows: int) -> Call:
+    """In-process on one thread, with full batches always at hand. A call returns one row."""
+    run = in_process({name: x.repeat(rows, axis=0) for name, x in inputs.items()}, outputs, path, 1)
+    ready: list[list[Any]] = []
+
+    def call() -> Answer:
+        if not ready:
+            ready.extend(map(list, zip(*(np.split(y, rows) for y in run()), strict=True)))
+        return ready.pop()
+
+    return call
+
+
+def bare(inputs: Arrays, outputs: Arrays, address: str) -> Call:
+    """Calls `peers/bare.py`. The inputs are copied to shared memory, and the outputs left there."""
+    import mmap
+    import socket
+
+    tensors = [("input", *item) for item in inputs.items()] + [("output", *item) for item in outputs.items()]
+    offsets = np.cumsum([0, *(x.nbytes for _, _, x in tensors)]).tolist()
+    layout = [(side, name, x.shape, x.dtype.str, at) for (side, name, x), at in zip(tensors, offsets, strict=False)]
+    os.ftruncate(fd := os.memfd_create("bare"), offsets[-1])
+    memory, server = mmap.mmap(fd, 0), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    server.connect(address)
+    socket.send_fds(server, [json.dumps(layout).encode()], [fd])
+    views = [np.ndarray(shape, dtype, memory, at) for _, _, shape, dtype, at in layout]
+    copies, results = list(zip(views, inputs.values(), strict=False)), views[len(inputs) :]
+
+    def call() -> Answer:
+        for view, x in copies:
+            view[...] = x
+        server.send(b".")
+        server.recv(1)
+        return results
+
+    return call
 
 
 def cotile(inputs: Arrays, outputs: Arrays, path: str, **keywords: Any) -> Call:
     from cotile import InferenceSession
 
-    session, names = InferenceSession(path, **keywords), list(outputs)
-    return lambda: dict(zip(names, session.run(names, inputs), strict=True))
+    return partial(InferenceSession(path, **keywords).run, list(outputs), inputs)
 
 
 def cotile_empty(inputs: Arrays, outputs: Arrays, path: str, address: str) -> Call:

@@ -1,5 +1,4 @@
 import argparse
-from contextlib import ExitStack
 
 from benchmarks import figures, workloads
 from benchmarks.crowd import Crowd
@@ -12,7 +11,8 @@ WORKLOADS = {
     "MiniLM": workloads.minilm,
     "ResNet-18": workloads.resnet,
 }
-CLIENTS = (1, 8, 64)
+#: By the number of clients.
+ROUNDS = {1: 15, 8: 9, 64: 3}
 
 
 def main() -> None:
@@ -20,24 +20,23 @@ def main() -> None:
         prog="python -m benchmarks.peers", description="A whole run writes its tables and its chart to docs/."
     )
     parser.add_argument("--work", action="append", choices=WORKLOADS)
-    parser.add_argument("--clients", action="append", type=int, choices=CLIENTS)
+    parser.add_argument("--clients", action="append", type=int, choices=ROUNDS)
     arguments = parser.parse_args()
     results: report.Results = {}
     print(figures.machine(), flush=True)
     best_for_a_crowd: dict[str, tuple[str, bool]] = {}
-    for clients in arguments.clients or CLIENTS:
-        with ExitStack() as stack:
-            crowds = {name: stack.enter_context(Crowd(clients)) for name in ("own", "sdk", "standard")}
-            for name in arguments.work or WORKLOADS:
-                rounds = {1: 9, 8: 5, 64: 3}[clients]
+    for clients in arguments.clients or ROUNDS:
+        for name in arguments.work or WORKLOADS:
+            with Crowd(clients) as standard:  # New processes each time, or their memory would add up.
                 results[name, clients], triton = contest(
-                    WORKLOADS[name](), clients, crowds, rounds, best_for_a_crowd.get(name)
+                    WORKLOADS[name](), clients, standard, ROUNDS[clients], best_for_a_crowd.get(name)
                 )
-                if clients > 1:
-                    best_for_a_crowd[name] = triton
-                print(f"measured {name} with {clients}", flush=True)
+            if clients > 1:
+                best_for_a_crowd[name] = triton
+            print(f"measured {name} with {clients}", flush=True)
     results = {key: results[key] for key in sorted(results, key=lambda key: (list(WORKLOADS).index(key[0]), key[1]))}
     summary = "\n".join([figures.HEADING, *(figure.row() for figure in report.targets(results))])
+    results = report.without_limits(results)
     print(report.table(results), summary, sep="\n\n")
     if not (arguments.work or arguments.clients):
         figures.publish("peer targets", summary)

@@ -11,11 +11,14 @@ from typing import Any
 from benchmarks.crowd import Crowd, Round, first_answer, interleave, pss
 from benchmarks.peers import servers
 from benchmarks.workloads import Workload
+from cotiled import host
 from tests.daemon import Daemon
 
 OWN, COTILE, TRITON, MLSERVER = "in-process", "cotile", "Triton", "MLServer"
 BATCHING, OPENVINO, TRITONCLIENT = "cotile, batching", "cotile, batching, openvino:cpu", "cotile, tritonclient"
 EMPTY = "cotile, client.empty"
+#: These two are no way to serve. They show how far any Python server, and any batcher, could get.
+BARE, FULL = "a bare Python loop", "in-process, full batches"
 
 
 @dataclass
@@ -59,10 +62,10 @@ def _best_triton(work: Workload, crowd: Crowd, clients: int) -> tuple[str, bool]
 
 @contextmanager
 def _contestants(
-    work: Workload, clients: int, crowds: dict[str, Crowd], triton: tuple[str, bool]
+    work: Workload, clients: int, standard: Crowd, triton: tuple[str, bool]
 ) -> Iterator[dict[str, _Contestant]]:
     with ExitStack() as stack:
-        own, sdk, standard = crowds["own"], crowds["sdk"], crowds["standard"]
+        own, sdk = stack.enter_context(Crowd(clients)), stack.enter_context(Crowd(clients))
         entered = {OWN: _Contestant(own, "in_process", {"path": work.path, "threads": 0 if clients == 1 else 1})}
         ours: dict[str, dict[str, Any]] = {COTILE: {}}
         if clients > 1 and work.name == "MiniLM":
@@ -90,15 +93,21 @@ def _contestants(
         )
         server = stack.enter_context(servers.mlserver(work))
         entered[MLSERVER] = _Contestant(standard, "tritonclient", {"url": server.url, "model": "model"}, (server.pid,))
+        if clients == 8 and work.name in ("tiny", "602KB"):
+            server = stack.enter_context(servers.bare(work))
+            entered[BARE] = _Contestant(sdk, "bare", {"address": server.url}, (server.pid,))
+        if clients == 8 and work.name == "MiniLM":
+            cores = stack.enter_context(Crowd(host.usable_cores()))
+            entered[FULL] = _Contestant(cores, "in_batches", {"path": work.path, "rows": clients})
         yield entered
 
 
 def contest(
-    work: Workload, clients: int, crowds: dict[str, Crowd], rounds: int, triton: tuple[str, bool] | None
+    work: Workload, clients: int, standard: Crowd, rounds: int, triton: tuple[str, bool] | None
 ) -> tuple[dict[str, Result], tuple[str, bool]]:
     """Returns the results, and the configuration of Triton: the one given, or else the best."""
-    triton = triton or _best_triton(work, crowds["standard"], clients)
-    with _contestants(work, clients, crowds, triton) as entered:
+    triton = triton or _best_triton(work, standard, clients)
+    with _contestants(work, clients, standard, triton) as entered:
         for name, one in entered.items():
             one.crowd.open(name, work, one.kind, **one.settings)
         seconds = 0.5 if clients == 1 else 1.0

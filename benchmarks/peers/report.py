@@ -1,30 +1,41 @@
 """The results as the targets' table, the full table and the chart."""
 
-import timeit
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks.figures import Figure, ratio, row, show
-from benchmarks.peers.contest import BATCHING, COTILE, EMPTY, MLSERVER, OPENVINO, OWN, TRITON, TRITONCLIENT, Result
+from benchmarks.peers.contest import (
+    BARE,
+    BATCHING,
+    COTILE,
+    EMPTY,
+    FULL,
+    MLSERVER,
+    OPENVINO,
+    OWN,
+    TRITON,
+    TRITONCLIENT,
+    Result,
+)
 
 #: By workload and number of clients, then by contestant.
 Results = dict[tuple[str, int], dict[str, Result]]
 
 _BEST = "the best device"
-#: The multiplications and additions of MiniLM's six layers of weights, on 16 tokens.
-_MINILM_FLOPS = 2 * 16 * 6 * (4 * 384 * 384 + 2 * 384 * 1536)
 _TARGETS = [
     ("tiny", 1, "p50", TRITON, COTILE, ">= 6"),
     ("tiny", 8, "rate", COTILE, TRITON, ">= 10"),
+    ("tiny", 8, "rate", BARE, TRITON, ""),
     ("602KB", 8, "rate", EMPTY, TRITON, ">= 5"),
     ("602KB", 8, "rate", COTILE, TRITON, ">= 5"),
+    ("602KB", 8, "rate", BARE, TRITON, ""),
     ("MiniLM", 1, "p50", COTILE, OWN, "<= 1.05"),
     ("ResNet-18", 1, "p50", COTILE, OWN, "<= 1.05"),
     ("MiniLM", 8, "rate", BATCHING, TRITON, ">= 1"),
     ("MiniLM", 8, "rate", _BEST, TRITON, ">= 1.5"),
     ("MiniLM", 8, "rate", _BEST, OWN, ">= 1.5"),
+    ("MiniLM", 8, "rate", FULL, TRITON, ""),
+    ("MiniLM", 8, "rate", FULL, OWN, ""),
     ("tiny", 8, "rate", TRITONCLIENT, MLSERVER, ">= 1.5"),
 ]
 _COLOURS = {OWN: "#8c8c8c", COTILE: "#0b5cad", BATCHING: "#3d8fdc", OPENVINO: "#8cc1f0", TRITONCLIENT: "#7a5cc4"}
@@ -53,15 +64,10 @@ def targets(results: Results) -> Iterator[Figure]:
                 "<= 3",
                 "s",
             )
-    if case := results.get(("MiniLM", 8)):
-        rates = case[TRITON].each("rate")
-        what = "a ceiling for MiniLM: its matrix products alone, at NumPy's rate on large matrices / Triton"
-        yield ratio(what, [_gemm_flops() / _MINILM_FLOPS for _ in rates], rates, "", "/s")
 
 
-def _gemm_flops() -> float:
-    matrix = np.ones((2048, 2048), np.float32)
-    return 2 * 2048**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=4))
+def without_limits(results: Results) -> Results:
+    return {key: {name: case[name] for name in case if name not in (BARE, FULL)} for key, case in results.items()}
 
 
 def table(results: Results) -> str:

@@ -1,4 +1,4 @@
-"""Installs and starts the peers, each in an environment of its own and on loopback only."""
+"""Installs and starts the peers, each in an environment of its own, on loopback or a Unix socket."""
 
 import json
 import os
@@ -123,6 +123,18 @@ def triton_server(work: Workload, variants: Sequence[str]) -> Iterator[Server]:
         }
         with _serving(command, folder, port, env, [model_name(variant) for variant in variants]) as server:
             yield server
+
+
+@contextmanager
+def bare(work: Workload) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory() as name:
+        command = [sys.executable, "-m", f"{__package__}.bare", work.path, address := f"{name}/s"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            try:
+                assert process.stdout and process.stdout.readline()
+                yield Server(process.pid, address)
+            finally:
+                process.kill()
 
 
 @contextmanager
