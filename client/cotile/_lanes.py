@@ -68,7 +68,8 @@ class Lane:
         self._sent = 0.0
 
     def send(self, terms: Terms, inputs: Mapping[str, Any], deadline: Deadline) -> Route:
-        arena = self.arena
+        if not (arena := self.arena):
+            arena = self.arena = self._lanes.spare_arena()
         if arena and (route := arena.latest) and route.terms is terms and route.refill(inputs):
             self.in_flight, self._sent = True, monotonic()
             try:
@@ -79,10 +80,9 @@ class Lane:
         return self._send_other(terms, inputs, deadline)
 
     def _send_other(self, terms: Terms, inputs: Mapping[str, Any], deadline: Deadline) -> Route:
-        arena = self.arena = self.arena or self._lanes.spare_arena()
         payload = None
         try:
-            route = arena.routes[signature(terms, inputs)]  # type: ignore[union-attr]
+            route = self.arena.routes[signature(terms, inputs)]  # type: ignore[union-attr]
         except (KeyError, AttributeError, TypeError):
             route, inputs, payload = self._plan(terms, inputs, deadline)
         assert self.arena

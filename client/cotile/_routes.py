@@ -93,10 +93,13 @@ class Route:
         run.room.arena, run.room.offset, run.room.size = number, sketch.used, arena.bytes.size - sketch.used
         self.message = sketch.request.SerializeToString()
         self.terms = sketch.terms
-        small = sketch.repeatable and all(value.nbytes < _WORTH_LOOKING for value in sketch.values.values())
-        self.refillable = small and len(self.message) <= packets.LONGEST_PACKET
-        placed = zip(sketch.values, self.places, strict=True)
-        self._slots = [(name, place.shape, place.dtype, place) for name, place in placed if place is not None]
+        self._slots = [
+            (name, place.shape, place.dtype, place, place.nbytes >= _WORTH_LOOKING)
+            for name, place in zip(sketch.values, self.places, strict=True)
+            if place is not None
+        ]
+        all_copied = sketch.repeatable and len(self._slots) == len(self.places)
+        self.refillable = all_copied and len(self.message) <= packets.LONGEST_PACKET
         #: The last reply, if all its outputs lay in the arena, with their names, views and offsets.
         self.reply = b""
         self.outputs: list[tuple[str, codec.Array, int]] = []
@@ -105,12 +108,14 @@ class Route:
         self.streak = 0
 
     def refill(self, inputs: Mapping[str, Any]) -> bool:
-        """Copies the inputs in, if they are like the last. For small ones this is quicker than a signature."""
+        """Copies the inputs in, if they are like the last. This is quicker than a signature."""
         if type(inputs) is not dict or len(inputs) != len(self._slots):
             return False
-        for name, shape, dtype, place in self._slots:
+        for name, shape, dtype, place, large in self._slots:
             value = inputs.get(name)
             if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
+                return False
+            if large and mapping_of(value):
                 return False
             place[...] = value
         return True
