@@ -10,7 +10,6 @@ from cotile_proto.v1.model_pb2 import Blob
 
 #: The piece in which files are sent and fetched.
 CHUNK_BYTES = 1 << 20
-_WORTH_THREADS = 16 << 20
 
 
 def of_bytes(data: bytes) -> Blob:
@@ -19,10 +18,9 @@ def of_bytes(data: bytes) -> Blob:
 
 def of_file(path: str | os.PathLike[str]) -> Blob:
     """Reads, where mapping would be quicker: a file that shrinks under a mapping kills the process."""
+    hasher, size = blake3(), 0
+    piece = memoryview(bytearray(256 << 10))
     with open(path, "rb", buffering=0) as file:
-        large = os.fstat(file.fileno()).st_size >= _WORTH_THREADS
-        hasher, size = blake3(max_threads=min(len(os.sched_getaffinity(0)), 4) if large else 1), 0
-        piece = memoryview(bytearray(4 << 20 if large else 256 << 10))
         while count := file.readinto(piece):
             hasher.update(piece[:count])
             size += count
