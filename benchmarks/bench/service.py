@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks import workloads
 from benchmarks.crowd import Crowd, interleave, pss
 from benchmarks.figures import Figure, ratio
+from benchmarks.peers import servers
 from tests.daemon import Daemon, until
 
 
@@ -48,7 +49,7 @@ def measure(rounds: int) -> Iterator[Figure]:
     yield _recovery(rounds)
     yield _cycles()
     minilm, tiny, marks = workloads.minilm(), workloads.tiny(), []
-    with Daemon() as daemon, Crowd(128) as crowd:
+    with Daemon() as daemon, Crowd(128) as crowd, servers.bare(tiny) as bare:
         for count in (8, 64):
             crowd.open("MiniLM", minilm, "cotile", count, path=minilm.path, address=daemon.address)
             crowd.round("MiniLM", 4, count)
@@ -56,8 +57,10 @@ def measure(rounds: int) -> Iterator[Figure]:
         yield ratio("the daemon's memory with 64 MiniLM clients / with 8", marks[1:], marks[:1], "<= 1.3", "B")
         for name, work in (("MiniLM", minilm), ("tiny model", tiny)):
             crowd.open(name, work, "cotile", path=work.path, address=daemon.address)
+        crowd.open(limit := "tiny model on a bare Python loop", tiny, "bare", address=bare.url)
+        for name, target in (("MiniLM", ">= 0.7"), ("tiny model", ">= 0.7"), (limit, "")):
             took = interleave(
                 {str(count): partial(crowd.round, name, 1.5, count) for count in (128, 8)}, min(rounds, 5)
             )
             many, few = ([each.rate for each in results] for results in took.values())
-            yield ratio(f"{name}, requests/s with 128 clients / with 8", many, few, ">= 0.7", "/s")
+            yield ratio(f"{name}, requests/s with 128 clients / with 8", many, few, target, "/s")

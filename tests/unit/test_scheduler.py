@@ -141,6 +141,32 @@ def test_a_crowd_is_merged_into_a_batch_for_each_lane():
     assert [len(turn.works) for turn in started(Scheduler(2, True), [mergeable() for _ in range(8)])] == [4, 4]
 
 
+def after_a_merged_run(seconds):
+    scheduler = Scheduler(2, False)
+    first, _ = started(scheduler, [mergeable() for _ in range(8)])
+    scheduler.finish(first, seconds)
+    return scheduler
+
+
+def test_the_callers_of_a_merged_run_merge_again_though_they_come_back_one_by_one():
+    scheduler = after_a_merged_run(0.016)
+    sizes = [[len(turn.works) for turn in started(scheduler, [mergeable()], 0.016 + n * 0.0002)] for n in range(4)]
+    assert sizes == [[], [], [], [4]]
+
+
+@pytest.mark.parametrize(("seconds", "wait"), [(0.0016, 0.0001), (0.16, 0.002)])
+def test_they_are_waited_for_only_briefly(seconds, wait):
+    scheduler = after_a_merged_run(seconds)
+    assert not started(scheduler, [mergeable()], seconds)
+    assert scheduler.ask_again == pytest.approx(seconds + wait)
+    assert scheduler.take(scheduler.ask_again)
+
+
+def test_other_work_urgent_work_and_a_full_batch_do_not_wait_for_them():
+    for work in (mergeable("b"), Work(Flow(NORMAL)), Work(Flow(HIGH), group="a", share=0.1), mergeable(share=0.6)):
+        assert started(after_a_merged_run(0.016), [work], 0.016)
+
+
 def test_the_optional_wait_ends_on_time_or_when_the_batch_is_full():
     scheduler = Scheduler(1, False, batch_wait=0.005)
     assert not started(scheduler, [mergeable(share=0.4)])

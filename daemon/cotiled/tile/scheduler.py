@@ -22,6 +22,8 @@ OVERDUE = 0.25
 CROWD_MEMORY = 0.02
 #: How long a lane is kept for a flow that is owed time and has just been answered.
 GRACE = 0.0005
+#: How long a lane waits for the callers of a merged run to come back: a share of that run, and at most.
+REGROUP_SHARE, REGROUP_MOST = 1 / 16, 0.002
 
 _spent = attrgetter("spent")
 
@@ -72,6 +74,8 @@ class Scheduler(Generic[W]):
         self._clock = 0.0
         self._expected: Flow | None = None
         self._expected_until = 0.0
+        #: After a merged run: its group, a lane's part of the crowd, and how long that is waited for.
+        self._regrouping: tuple[Hashable, int, float] = None, 0, 0.0
         self.running: list[Turn[W]] = []
         #: After `take` has answered None: when to ask again, even if nothing happens meanwhile.
         self.ask_again: float | None = None
@@ -113,6 +117,9 @@ class Scheduler(Generic[W]):
         if self._worth_waiting(flow, now):
             self.ask_again = self._expected_until
             return None
+        if self._worth_regrouping(flow.waiting[0], now):
+            self.ask_again = self._regrouping[2]
+            return None
         return self._start(flow, now)
 
     def is_lone(self, flow: Flow, now: float) -> bool:
@@ -145,6 +152,9 @@ class Scheduler(Generic[W]):
         works = turn.works
         if self._demand - len(works) + 1 >= self._crowd:
             self._crowded_until = now + CROWD_MEMORY
+        if len(works) > 1 and works[0].lingers:
+            wait = min((now - turn.started) * REGROUP_SHARE, REGROUP_MOST)
+            self._regrouping = works[0].group, self._demand // self.lanes, now + wait
         self._demand -= len(works)
         each = (now - turn.started) * turn.width / self.lanes / len(works)
         flow = works[0].flow
@@ -179,6 +189,14 @@ class Scheduler(Generic[W]):
             and not expected.waiting
             and flow.spent - expected.spent > min(2 * seconds / flow.weight, CREDIT / 2)
         )
+
+    def _worth_regrouping(self, head: Work, now: float) -> bool:
+        """A merged run's callers come back one by one. If the first started at once, batches would stay small."""
+        group, part, until = self._regrouping
+        if now >= until or head.group != group or head.alone or head.flow.urgent:
+            return False
+        waiting = sum(len(flow.waiting) for flow in self._flows)
+        return waiting < part and (waiting + 1) * head.share <= 1
 
     def _done_lingering(self, now: float) -> list[Flow]:
         """Leaves out the flows whose next work should still wait for others to merge with."""
