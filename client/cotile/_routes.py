@@ -72,8 +72,8 @@ class Sketch:
         codec.check_size("the inputs take", self.used, tile.max_request)
         room = 0
         for name in terms.outputs or contract.outputs:
-            kind, shape = dtypes.of_tensor_type(contract.outputs[name].type), contract.exact(name, shapes)
-            if kind and shape is not None and name not in terms.keep:
+            kind = None if name in terms.keep else dtypes.of_tensor_type(contract.outputs[name].type)
+            if kind and (shape := contract.exact(name, shapes)) is not None:
                 room += codec.aligned(math.prod(shape) * kind.itemsize)
         codec.check_size("the outputs would take", room, tile.max_request)
         self.size = self.used + room

@@ -57,6 +57,12 @@ class Contract:
         self._required = [port.name for port in signature.inputs if not port.type.startswith("optional")]
         self._declared = {name: declared(port) for name, port in self.inputs.items() if port.ranked}
         self._upper = {name: bound.upper for name, bound in bounds.items()}
+        #: For each output, the first that has the same formulas. A decoder's caches are all alike.
+        firsts: dict[bytes | None, str] = {}
+        self._like = {
+            name: firsts.setdefault(port.prediction.SerializeToString() if port.HasField("prediction") else None, name)
+            for name, port in self.outputs.items()
+        }
         #: The input shapes last asked about, and the answers so far. Threads replace the pair whole.
         self._latest: tuple[Mapping[str, Shape], dict[str, Shape | None]] = ({}, {})
 
@@ -116,7 +122,7 @@ class Contract:
         latest = self._latest
         if latest[0] != shapes:
             latest = self._latest = (dict(shapes), {})
-        if output not in (known := latest[1]):
+        if (output := self._like[output]) not in (known := latest[1]):
             shape = self.predict(output, shapes)
             known[output] = None if shape is None or None in shape else tuple(size or 0 for size in shape)
         return known[output]
