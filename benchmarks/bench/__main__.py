@@ -11,7 +11,7 @@ def main() -> None:
         prog="python -m benchmarks.bench", description="Measures cotile against its targets."
     )
     parser.add_argument("topics", nargs="*", help=f"Some of: {', '.join(TOPICS)}. By default all.")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--publish", action="store_true", help="Write the tables to docs/performance.md.")
     arguments = parser.parse_args()
     if unknown := set(arguments.topics) - set(TOPICS):

@@ -45,7 +45,7 @@ def measure(rounds: int) -> Iterator[Figure]:
             crowd.open("plain", work, "cotile", 1, path=work.path, address=daemon.address)
             crowd.open("batching", work, "cotile", 1, path=work.path, address=daemon.address, batching=True)
             measures = {name: partial(crowd.round, name, 0.5, 1) for name in ("plain", "batching")}
-            took = interleave(measures | {"own": partial(own.round, "own", 0.5)}, 3 * rounds)
+            took = interleave(measures | {"own": partial(own.round, "own", 0.5)}, 2 * rounds)
         p50 = {name: [each.p50 for each in results] for name, results in took.items()}
         yield ratio("MiniLM 1x16, 1 client, p50 / in-process", p50["plain"], p50["own"], "<= 1.15", "s")
         yield ratio("the same with `batching=True` / without", p50["batching"], p50["plain"], "<= 1.05", "s")

@@ -94,7 +94,7 @@ def _decoding(daemon: Daemon, rounds: int) -> Figure:
                 "ours": lambda: decode(lambda feed: model.run(feed, keep=presents)),
                 "own": lambda: decode(lambda feed: dict(zip(names, own.run(names, feed), strict=True))),
             },
-            min(rounds, 3),
+            min(rounds, 7),
         )
     assert len(texts) == 1
     return ratio(
