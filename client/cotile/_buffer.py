@@ -70,17 +70,22 @@ class Buffer:
         allocation: _Allocation,
         shape: tuple[int, ...],
         dtype: np.dtype[Any],
-        strides: tuple[int, ...],
+        strides: tuple[int, ...] | None,
         offset: int,
     ) -> None:
         self._allocation = allocation
         self.shape, self.dtype = shape, dtype
-        #: Both in elements.
-        self.strides, self.offset = strides, offset
+        #: In elements, as the strides are.
+        self.offset = offset
+        self._strides, self._dense = strides, strides is None or checks.is_dense(shape, strides)
 
     @classmethod
     def _adopt(cls, tile: Tile, handle: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Self:
-        return cls(_Allocation(tile, handle, math.prod(shape) * dtype.itemsize), shape, dtype, _dense_strides(shape), 0)
+        return cls(_Allocation(tile, handle, math.prod(shape) * dtype.itemsize), shape, dtype, None, 0)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return _dense_strides(self.shape) if self._strides is None else self._strides
 
     @property
     def nbytes(self) -> int:
@@ -195,10 +200,6 @@ class Buffer:
         tensor.shape.extend(self.shape)
         if not self._dense:
             tensor.buffer.strides.extend(self.strides)
-
-    @property
-    def _dense(self) -> bool:
-        return checks.is_dense(self.shape, self.strides)
 
     def _filled(self, shape: tuple[int, ...]) -> "Buffer":
         """The part of this that an output of that shape took."""

@@ -18,9 +18,9 @@ from cotile_proto.v1.values_pb2 import Tensor, Value
 
 def coerce(what: str, expected: str, value: Any) -> Any:
     """Lists and Python numbers take the model's type, as in onnxruntime. An array's own type is kept."""
-    kind, inner = checks.inner_type(expected)
     if value is None or isinstance(value, Buffer):
         return value
+    kind, inner = checks.inner_type(expected)
     if kind == "optional":
         return coerce(what, inner, value)
     if kind == "seq" and isinstance(value, list | tuple):

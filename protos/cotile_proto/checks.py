@@ -92,9 +92,10 @@ def view_span(shape: Shape, strides: Sequence[int], offset: int, capacity: int) 
         raise InvalidArgument(f"a view of rank {len(shape)} has {len(strides)} strides")
     if 0 in shape:
         return 0, 0
-    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=False)] or [math.prod(shape) - 1]
-    first = offset + sum(reach for reach in reaches if reach < 0)
-    end = offset + sum(reach for reach in reaches if reach > 0) + 1
+    first, end = offset, offset + (1 if strides else math.prod(shape))
+    for axis, stride in enumerate(strides):
+        reach = (shape[axis] - 1) * stride
+        first, end = first + min(reach, 0), end + max(reach, 0)
     if first < 0 or end > capacity:
         raise InvalidArgument(f"the view reaches elements {first} to {end - 1} of a buffer that has {capacity}")
     return first, end

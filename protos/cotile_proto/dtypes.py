@@ -68,6 +68,7 @@ def element_type(number: int) -> ElementType:
     return TYPES[number]
 
 
+@functools.lru_cache(maxsize=256)
 def of_tensor_type(text: str) -> ElementType | None:
     """The elements of "tensor(float)"; None for a type that is no plain tensor."""
     return BY_NAME.get(text[len("tensor(") : -1]) if text.startswith("tensor(") else None

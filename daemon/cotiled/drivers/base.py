@@ -56,7 +56,9 @@ class HostMemory(Memory):
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.host = self._bytes = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
+        # A small block's pages come in one call, which takes half as long as a fault for each.
+        flags = mmap.MAP_PRIVATE | (mmap.MAP_POPULATE if size <= 4 << 20 else 0)
+        self.host = self._bytes = np.frombuffer(mmap.mmap(-1, size, flags), np.uint8)
 
     def read(self, offset: int, out: Bytes) -> None:
         out[:] = self._bytes[offset : offset + out.size]

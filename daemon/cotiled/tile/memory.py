@@ -55,13 +55,11 @@ class View:
         codec.check_size("the view takes", self.nbytes, limit)
         strides, offset = tuple(tensor.buffer.strides), tensor.buffer.offset
         first, end = checks.view_span(self.shape, strides, offset, buffer.size // itemsize)
-        self.dense = checks.is_dense(self.shape, strides)
+        self.dense = not strides or checks.is_dense(self.shape, strides)
         #: The bytes of the buffer that it reaches.
         self.start, self.span = first * itemsize, (end - first) * itemsize
         self._origin = (offset - first) * itemsize
-        self._strides = [
-            stride * itemsize if size > 1 else 0 for size, stride in zip(self.shape, strides, strict=False)
-        ]
+        self._strides = [stride * itemsize if self.shape[axis] > 1 else 0 for axis, stride in enumerate(strides)]
 
     def over(self, span: Bytes) -> Array:
         """The view, laid over the bytes that it reaches or over a copy of them."""
