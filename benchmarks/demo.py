@@ -26,7 +26,9 @@ SENTENCES = [
     "There is a 9 a.m. rail service to Lyon.",
     "Training crashed because the accelerator's memory was full.",
 ]
-PROCESSES, SECONDS = 8, 3.0
+PROCESSES = 8
+#: Long enough for the daemon's compile process to have left when memory is measured.
+SECONDS = 4.0
 
 
 def embed(session: Any, ids: list[int]) -> Any:
@@ -42,7 +44,7 @@ def open_session(path: str, address: str | None, batching: bool) -> Any:
         import cotile
 
         return cotile.InferenceSession(
-            path, address=address, batching=batching, buckets={"sequence_length": [16]} if batching else None
+            path, address=address, batching=batching, buckets={"sequence_length": [12, 16]} if batching else None
         )
     import onnxruntime
 
