@@ -13,7 +13,7 @@ from cotile import _grpc_threads, _values
 from cotile._calls import Calls, Deadline, Pending
 from cotile._link import DAEMON_GONE, WORKER_GONE, Link, Notices, Terms, Tile
 from cotile._target import Target
-from cotile_proto import blobs, codec
+from cotile_proto import blobs, codec, packets
 from cotile_proto.errors import DeviceLost, Error, InvalidArgument, Unavailable, from_failure
 from cotile_proto.v1.service_pb2 import Chunk, OpenTile, Reply, Request, TileOpened
 
@@ -77,12 +77,12 @@ class GrpcLink(Link):
 
     def send(self, request: int, message: bytes, payload: codec.Packer | int | None) -> None:
         messages = []
-        step = min(blobs.CHUNK_BYTES, self.calls.max_message // 2 // codec.ALIGNMENT * codec.ALIGNMENT)
+        step = min(blobs.CHUNK_BYTES, self.calls.max_message // 2 // packets.ALIGNMENT * packets.ALIGNMENT)
         if isinstance(payload, codec.Packer):
             for _, part in payload.parts:
                 pieces = [part[start : start + step] for start in range(0, part.size, step)]
                 for piece in pieces:
-                    data = piece.tobytes().ljust(codec.aligned(piece.size), b"\0")
+                    data = piece.tobytes().ljust(packets.aligned(piece.size), b"\0")
                     messages.append(Request(id=request, chunk=Chunk(data=data)).SerializeToString())
         self._outbox.put([*messages, message])
 

@@ -68,13 +68,13 @@ class Sketch:
                 tensor.region.arena, tensor.region.offset = shared.number, value.ctypes.data - shared.address
             else:
                 tensor.region.offset = self.offsets[name] = self.used
-                self.used = codec.aligned(self.used + value.nbytes)
+                self.used = packets.aligned(self.used + value.nbytes)
         codec.check_size("the inputs take", self.used, tile.max_request)
         room = 0
         for name in terms.outputs or contract.outputs:
             kind = None if name in terms.keep else dtypes.of_tensor_type(contract.outputs[name].type)
             if kind and (shape := contract.exact(name, shapes)) is not None:
-                room += codec.aligned(math.prod(shape) * kind.itemsize)
+                room += packets.aligned(math.prod(shape) * kind.itemsize)
         codec.check_size("the outputs would take", room, tile.max_request)
         self.size = self.used + room
 

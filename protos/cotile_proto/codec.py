@@ -19,12 +19,7 @@ Array = NDArray[Any]
 #: Gives the whole of an arena, or for 0 the message's payload.
 Arenas = Callable[[int], Array]
 
-ALIGNMENT = 64
 MAX_RANK = 32
-
-
-def aligned(offset: int) -> int:
-    return -(-offset // ALIGNMENT) * ALIGNMENT
 
 
 def bytes_of(array: Array) -> Array:
@@ -83,7 +78,7 @@ class Packer:
         else:
             message.region.offset, message.region.size = self.size, array.nbytes
             self.parts.append((self.size, bytes_of(array)))
-            self.size = aligned(self.size + array.nbytes)
+            self.size = packets.aligned(self.size + array.nbytes)
 
     def memfd(self) -> int | None:
         return packets.sealed(self.size, self.parts) if self.parts else None

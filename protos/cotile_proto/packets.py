@@ -19,6 +19,8 @@ from cotile_proto.errors import InvalidArgument, LimitExceeded
 from cotile_proto.text import format_size
 
 LONGEST_PACKET = 64 << 10
+#: Of each tensor in a memfd.
+ALIGNMENT = 64
 _LONG = b"\0"
 _DESCRIPTOR_ROOM = socket.CMSG_LEN(2 * 4)
 _RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC)
@@ -39,6 +41,10 @@ def adopt(fd: int) -> socket.socket:
     sock = socket.socket(fileno=fd)
     sock.settimeout(None)
     return sock
+
+
+def aligned(offset: int) -> int:
+    return -(-offset // ALIGNMENT) * ALIGNMENT
 
 
 def new_memfd() -> int:

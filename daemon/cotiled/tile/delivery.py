@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from cotile_proto import checks, codec, dtypes
+from cotile_proto import checks, codec, dtypes, packets
 from cotile_proto.errors import RunFailed
 from cotile_proto.shapes import Shape
 from cotile_proto.v1.service_pb2 import Reply
@@ -136,7 +136,7 @@ class Delivery:
         start = self._used
         if not to.region.arena or start + size > to.room.size:
             return None
-        self._used = codec.aligned(start + size)
+        self._used = packets.aligned(start + size)
         tensor.region.arena, tensor.region.offset, tensor.region.size = (
             to.region.arena,
             to.region.offset + start,

@@ -55,7 +55,7 @@ class View:
         codec.check_size("the view takes", self.nbytes, limit)
         strides, offset = tuple(tensor.buffer.strides), tensor.buffer.offset
         first, end = checks.view_span(self.shape, strides, offset, buffer.size // itemsize)
-        self.dense = not strides or checks.is_dense(self.shape, strides)
+        self.dense = checks.is_dense(self.shape, strides)
         #: The bytes of the buffer that it reaches.
         self.start, self.span = first * itemsize, (end - first) * itemsize
         self._origin = (offset - first) * itemsize

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cotile_proto import checks, codec
+from cotile_proto import checks, codec, packets
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.v1.tile_pb2 import Run
 from cotile_proto.v1.values_pb2 import Value
@@ -41,7 +41,7 @@ class Plan:
         checks.check_stays(grant.contract, layout.outputs, list(self.into), run.keep)
         overlapping = self._check_targets()
         room = codec.region_of(run.room, arenas) if run.room.arena else _NO_ROOM
-        if run.room.offset % codec.ALIGNMENT or any(_overlap(room, value) for value in inputs.values()):
+        if run.room.offset % packets.ALIGNMENT or any(_overlap(room, value) for value in inputs.values()):
             raise InvalidArgument("the room for the outputs must be aligned to 64 bytes, and overlap no input")
         self.delivery = Delivery(client, layout, Destinations(self.into, set(run.keep), run.room, room, overlapping))
         self.buffers = [view.buffer for view in (*self.reads, *self.into.values())]

@@ -12,7 +12,7 @@ import socket
 from cotile_proto import packets
 from cotile_proto.errors import DeviceLost, Error
 from cotile_proto.v1.service_pb2 import Reply, Request
-from cotiled.front.inference.tensors import Job, aligned
+from cotiled.front.inference.tensors import Job
 from cotiled.front.relay import LOST
 
 _HALF = 64 << 10
@@ -39,7 +39,7 @@ class Lane:
             data, region = value.tensor.raw, value.tensor.region
             self._memory[end : end + len(data)] = data
             region.arena, region.offset, region.size = self.arena, end, len(data)
-            end = aligned(end + len(data))
+            end = packets.aligned(end + len(data))
         room = request.run.room
         room.arena, room.offset, room.size = self.arena, _HALF, _HALF
         try:

@@ -4,7 +4,7 @@ import os
 from array import array
 from typing import NamedTuple
 
-from cotile_proto import dtypes, strings
+from cotile_proto import dtypes, packets, strings
 from cotile_proto.errors import InvalidArgument, LimitExceeded, Unsupported
 from cotile_proto.text import format_size, listed
 from cotile_proto.v1.inference_pb2 import ModelInferRequest, ModelInferResponse
@@ -14,7 +14,6 @@ from cotile_proto.v1.tile_pb2 import HIGH, LOW, NORMAL
 VERSION = "1"
 NO_SHARED_MEMORY = "cotile has no named shared memory; on the daemon's host, its Python SDK shares memory by itself"
 _INLINE = 48 << 10
-_ALIGNMENT = 64
 
 
 class Datatype(NamedTuple):
@@ -53,10 +52,6 @@ class Job(NamedTuple):
     size: int
 
 
-def aligned(offset: int) -> int:
-    return offset + -offset % _ALIGNMENT
-
-
 def to_job(message: ModelInferRequest) -> Job:
     request, inputs, raw = Request(), message.inputs, message.raw_input_contents
     run = request.run
@@ -82,7 +77,7 @@ def to_job(message: ModelInferRequest) -> Job:
         else:
             tensor.region.offset, tensor.region.size = end, len(data)
             parts.append((end, data))
-            end = aligned(end + len(data))
+            end = packets.aligned(end + len(data))
     for wanted in message.outputs:
         run.outputs.append(wanted.name)
         if wanted.parameters:
