@@ -5,8 +5,9 @@ import os
 import select
 import socket
 
-from cotile_proto import PROTOCOL, packets
+from cotile_proto import PROTOCOL
 from cotile_proto.errors import from_failure
+from cotile_proto.ipc import packets
 from cotile_proto.v1.service_pb2 import Reply, Request
 
 

@@ -10,7 +10,7 @@ import cotile
 import cotile.aio
 from cotile import _cli
 from cotile_proto.v1 import model_pb2, service_pb2, status_pb2, tile_pb2, values_pb2
-from cotiled import command, configuration
+from cotiled.config import command, load
 
 RECORD = Path(__file__).with_name("surface.txt")
 
@@ -58,7 +58,7 @@ def _commands(name, group):
 def _daemon():
     parser: argparse.ArgumentParser = command._parser()
     yield from (f"cotiled {flag}" for action in parser._actions for flag in action.option_strings)
-    yield from (f"cotile.toml {key}" for key in configuration.FIELDS)
+    yield from (f"cotile.toml {key}" for key in load.FIELDS)
 
 
 def _messages(holder):

@@ -8,17 +8,17 @@ with cotile.connect() as client:
 
 import typing
 
-from cotile._binding import IOBinding
-from cotile._buffer import Buffer
-from cotile._client import Client, connect
-from cotile._compile import CompileResult
-from cotile._event import Event
-from cotile._metadata import ModelMetadata, NodeArg
-from cotile._model import Model
-from cotile._ort_options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
-from cotile._program import Kernel, LocalMemory, Program
-from cotile._queue import Queue
-from cotile._session import InferenceSession
+from cotile._api.buffer import Buffer
+from cotile._api.client import Client, connect
+from cotile._api.compile import CompileResult
+from cotile._api.event import Event
+from cotile._api.metadata import ModelMetadata, NodeArg
+from cotile._api.model import Model
+from cotile._api.program import Kernel, LocalMemory, Program
+from cotile._api.queue import Queue
+from cotile._ort.binding import IOBinding
+from cotile._ort.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
+from cotile._ort.session import InferenceSession
 from cotile_proto import __version__
 from cotile_proto.errors import (
     Cancelled,

@@ -3,13 +3,13 @@
 import sys
 from importlib.util import find_spec
 
-from cotile_proto.places import DAEMON_MODULES, install_hint
+from cotile_proto.paths import DAEMON_MODULES, install_hint
 
 
 def main() -> None:
     if not all(map(find_spec, DAEMON_MODULES)):
         sys.exit(f"cotiled: the daemon's libraries are not installed; run: {install_hint('daemon')}")
-    from cotiled import command
+    from cotiled.config import command
 
     command.main()
 

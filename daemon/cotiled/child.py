@@ -8,10 +8,10 @@ import signal
 import socket
 import sys
 
-from cotile_proto import packets
+from cotile_proto.ipc import packets
 from cotile_proto.v1.internal_pb2 import Order, Report
 from cotiled import installation, logs
-from cotiled.settings import Settings
+from cotiled.config.settings import Settings
 
 #: A worker's exit status when the driver reported its context lost or banned.
 CONTEXT_LOST = 70

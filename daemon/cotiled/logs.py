@@ -8,7 +8,7 @@ from typing import Any, TextIO
 import structlog
 
 from cotile_proto.text import printable
-from cotiled.settings import Settings
+from cotiled.config.settings import Settings
 
 log = structlog.get_logger()
 stream: TextIO = sys.stderr

@@ -276,7 +276,8 @@ def test_discovery_unregisters_only_what_it_registered(daemon):
     need(daemon, QNN)
     code = """if True:
         import onnxruntime as ort, onnxruntime_qnn
-        from cotiled import drivers, settings
+        from cotiled import drivers
+        from cotiled.config import settings
         drivers.discover("ort", settings.Settings())
         print({device.ep_name for device in ort.get_ep_devices()} & {"QNNExecutionProvider"})
         ort.register_execution_provider_library("QNNExecutionProvider", onnxruntime_qnn.get_library_path())

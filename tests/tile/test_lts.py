@@ -1,4 +1,4 @@
-"""The LTS policy on a real asynchronous driver. The same hazard on the bare driver is in tests/sycl."""
+"""The LTS policy on a real asynchronous driver. The same hazard on the bare driver is in tests/drivers/sycl."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import typer
 
 import cotile
+from cotile._api.reports import plain
 from cotile._cli.common import Address, Json, running, show, table
 from cotile._cli.reports import describe_policy
-from cotile._reports import plain
 from cotile_proto.text import format_size, parse_bool, parse_size
 from cotile_proto.v1.service_pb2 import CacheRequest, Request, StopRequest
 

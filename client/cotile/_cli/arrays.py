@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from cotile import NodeArg
-from cotile_proto import dtypes
 from cotile_proto.errors import InvalidArgument, NotFound, StorageError
+from cotile_proto.tensors import dtypes
 from cotile_proto.text import listed
 
 

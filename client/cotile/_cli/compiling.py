@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 import cotile
-from cotile import _target
 from cotile._cli.common import Address, Bounds, Device, Options, compile_options, complain, pairs, show, table
+from cotile._discovery import options
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.text import format_size, listed
 
@@ -24,7 +24,7 @@ def _dimension_sets(dims: dict[str, str]) -> list[dict[str, str]]:
 
 def _targets(specs: list[str], device: str | None) -> list[str]:
     """A target may be only its keys, and takes its name from the device: --device ort:qnn --target htp_arch=73."""
-    default = device or _target.resolve({"tile": 0}).device
+    default = device or options.resolve({"tile": 0}).device
     bare = [spec for spec in specs if "=" in spec.partition(",")[0]]
     if bare and not default:
         raise InvalidArgument(f"--target {bare[0]} names no device; add --device, or write NAME,{bare[0]}")

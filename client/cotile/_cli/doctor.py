@@ -12,11 +12,11 @@ from typing import Any
 import typer
 
 import cotile
-from cotile._cli import findings
+from cotile._api.reports import plain
+from cotile._cli import diagnostics
 from cotile._cli.common import Address, Json, running, show
-from cotile._cli.findings import Finding
-from cotile._reports import plain
-from cotile_proto import __version__, places
+from cotile._cli.diagnostics import Finding
+from cotile_proto import __version__, paths
 from cotile_proto.text import printable
 from cotile_proto.v1.service_pb2 import DevicesRequest, Request
 
@@ -26,12 +26,12 @@ _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 def doctor(address: Address = None, as_json: Json = False) -> None:
     """Check the installation, the daemon and the devices, and say how to fix them. Exits with 1 on a problem."""
     versions = {}
-    for name in findings.PACKAGES:
+    for name in diagnostics.PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     base = ", ".join(f"{name} {versions.get(name)}" for name in ("grpcio", "protobuf", "numpy"))
     found = [Finding("ok", "versions", f"cotile {__version__}, Python {platform.python_version()}, {base}")]
-    system = os.path.exists(places.SYSTEM_CONFIG) or os.path.exists(places.SYSTEM_SOCKET)
+    system = os.path.exists(paths.SYSTEM_CONFIG) or os.path.exists(paths.SYSTEM_SOCKET)
     elsewhere = bool(address or os.environ.get("COTILE_ADDRESS") or system)
     uid, runtimes, lts, local = os.geteuid(), [], False, True
     try:
@@ -48,13 +48,13 @@ def doctor(address: Address = None, as_json: Json = False) -> None:
             found.append(Finding("problem", "daemon", str(error), fix))
         else:
             fix = "run `cotiled`, or leave it to the first client, unless COTILE_AUTOSTART=0"
-            found.append(Finding("note", "daemon", f"none is running at unix:{places.user_socket()}", fix))
+            found.append(Finding("note", "daemon", f"none is running at unix:{paths.user_socket()}", fix))
         with suppress(KeyError):
             uid = pwd.getpwnam("cotile").pw_uid if system else uid
-    found += findings.packages(versions, needed=not elsewhere)
+    found += diagnostics.packages(versions, needed=not elsewhere)
     if local:
-        found += findings.hardware(Path("/"), uid)
-    found += findings.lts(Path("/"), runtimes, on=lts)
+        found += diagnostics.hardware(Path("/"), uid)
+    found += diagnostics.lts(Path("/"), runtimes, on=lts)
     if as_json:
         print(json.dumps([finding._asdict() for finding in found], indent=2))
     else:

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 import typer
 
 import cotile
-from cotile import _target
-from cotile._autostart import has_daemon
 from cotile._cli.common import Address, Device, complain
+from cotile._discovery import options
+from cotile._discovery.autostart import has_daemon
 
 #: Whatever follows the command's name is the command's.
 SETTINGS: dict[str, Any] = {"allow_interspersed_args": False}
@@ -45,7 +45,7 @@ def execute(
     address: Address = None,
 ) -> None:
     """Run a Python program, and all that it starts, with its onnxruntime sessions served by the daemon."""
-    target = _target.resolve({"address": address, "priority": priority, "tile": 0})
+    target = options.resolve({"address": address, "priority": priority, "tile": 0})
     if device:  # A wrong name is told now, not from deep inside the program.
         cotile.connect(address, device, tile=0).close()
     if flag := _deaf_flag(command):
@@ -54,9 +54,9 @@ def execute(
         "COTILE_ADDRESS": target.address,
         "COTILE_DEVICE": device,
         "COTILE_PRIORITY": priority,
-        _target.EXEC_BATCHING: "1" if batching else None,
-        _target.EXEC_PYTHON: sys.executable if has_daemon() else None,
-        "PYTHONPATH": os.pathsep.join(filter(None, (_target.EXEC_HOOK, os.environ.get("PYTHONPATH")))),
+        options.EXEC_BATCHING: "1" if batching else None,
+        options.EXEC_PYTHON: sys.executable if has_daemon() else None,
+        "PYTHONPATH": os.pathsep.join(filter(None, (options.EXEC_HOOK, os.environ.get("PYTHONPATH")))),
     }
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that.
         signal.signal(number, signal.SIG_DFL)

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 import cotile
+from cotile._api.reports import plain
 from cotile._cli.common import Address, Json, complain, running, show, table
-from cotile._reports import plain
 from cotile_proto.text import format_size
 from cotile_proto.v1.service_pb2 import DevicesRequest, Request
 

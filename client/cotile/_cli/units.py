@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from cotile._cli.common import complain, show
-from cotile_proto import places
+from cotile_proto import paths
 from cotile_proto.errors import InvalidArgument, NotFound, StorageError
 
 _PLACEHOLDER = "/usr/local/bin/cotiled"
@@ -28,8 +28,8 @@ def systemd(
     program = cotiled.absolute() if cotiled else _own_program()
     if not (program.is_file() and os.access(program, os.X_OK)):
         raise NotFound(f"there is no program {program}; say where cotiled is with --cotiled")
-    if not cotiled and not all(map(find_spec, places.DAEMON_MODULES)):
-        complain(f"warning: the daemon will not start until you run: {places.install_hint('daemon')}")
+    if not cotiled and not all(map(find_spec, paths.DAEMON_MODULES)):
+        complain(f"warning: the daemon will not start until you run: {paths.install_hint('daemon')}")
     if user:
         base = os.environ.get("XDG_CONFIG_HOME", "")
         home = Path(base) if os.path.isabs(base) else Path.home() / ".config"
@@ -38,7 +38,7 @@ def systemd(
         settings = _shipped("cotile.toml").replace("\nsocket_mode =", "\n#socket_mode =")
         steps = ["systemctl --user daemon-reload", "systemctl --user enable --now cotiled"]
     else:
-        config = Path(places.SYSTEM_CONFIG)
+        config = Path(paths.SYSTEM_CONFIG)
         files = {
             Path("/etc/systemd/system", name): _revealing(_unit(name, program), program)
             for name in ("cotiled.service", "cotiled@.service")
@@ -90,7 +90,7 @@ def _unit(name: str, program: Path) -> str:
 def _revealing(unit: str, program: Path) -> str:
     """Lets the daemon see its own installation, if that lies where the unit would hide it."""
     needed = {program.parent.parent if program.parent.name == "bin" else program.parent}
-    needed |= {Path(sys.prefix), Path(sys.base_prefix), _package().parent, Path(places.__file__).parents[1]}
+    needed |= {Path(sys.prefix), Path(sys.base_prefix), _package().parent, Path(paths.__file__).parents[1]}
     needed |= {path.resolve() for path in needed}
     hidden = sorted(path for path in needed if any(map(path.is_relative_to, _HIDDEN)))
     outermost = [path for path in hidden if not set(path.parents).intersection(hidden)]

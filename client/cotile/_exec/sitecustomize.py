@@ -13,7 +13,7 @@ def _serve(onnxruntime: object) -> None:
     if "cotiled" in sys.modules:  # The daemon, its workers and its jobs need the real thing.
         return
     try:
-        from cotile._takeover import take_over
+        from cotile._ort.patch import take_over
     except ImportError as error:
         message = f"`cotile exec` cannot serve {sys.executable} ({error}); install cotile in that environment"
 
@@ -35,7 +35,7 @@ class _StandIn:
         from importlib import util
 
         client = util.find_spec("cotile")
-        path = os.path.join(os.path.dirname(client.origin), "_stand_in.py") if client and client.origin else ""
+        path = os.path.join(os.path.dirname(client.origin), "_ort", "shim.py") if client and client.origin else ""
         return util.spec_from_file_location(name, path) if os.path.exists(path) else None
 
 
@@ -43,7 +43,9 @@ def _hook() -> None:
     from importlib.machinery import SourceFileLoader
 
     imports = type(sys)("_cotile_imports")
-    SourceFileLoader(imports.__name__, os.path.join(os.path.dirname(_HERE), "_imports.py")).exec_module(imports)
+    SourceFileLoader(imports.__name__, os.path.join(os.path.dirname(_HERE), "_ort", "import_hook.py")).exec_module(
+        imports
+    )
     imports.after_import("onnxruntime", _serve)
     sys.meta_path.append(_StandIn)  # type: ignore[arg-type]
 

@@ -10,14 +10,14 @@ from typing import Any, Self, TypeVar
 from numpy.typing import DTypeLike, NDArray
 
 import cotile
-from cotile._client import StrPath, discard, start_making
-from cotile._link import Tile
-from cotile._reports import plain
-from cotile._stoppable import Stoppable
+from cotile._api.client import StrPath, discard, start_making
+from cotile._api.reports import plain
+from cotile._transport.link import Tile
+from cotile._transport.stoppable import Stoppable
 from cotile.aio._handles import Buffer, Queue
 from cotile.aio._model import Model
 from cotile.aio._waits import Context, answer, on_thread
-from cotile_proto.origins import PathOrBytes
+from cotile_proto.model_source import PathOrBytes
 from cotile_proto.text import parse_bool
 from cotile_proto.v1 import service_pb2 as pb
 from cotile_proto.v1.service_pb2 import Reply, Request

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import cotile
-from cotile._calls import NEVER, Deadline
-from cotile._held import Held
+from cotile._api.handle import Held
+from cotile._transport.calls import NEVER, Deadline
 from cotile.aio._waits import Context, answer, settled, within
 from cotile_proto.errors import DeviceLost
 

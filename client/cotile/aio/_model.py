@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any, Self
 
 import cotile
-from cotile._calls import NEVER, Deadline
-from cotile._lanes import Lane, Lanes
-from cotile._link import Terms, Tile
-from cotile._metadata import ModelMetadata, NodeArg
-from cotile._model import Retry
-from cotile._routes import Route
+from cotile._api.metadata import ModelMetadata, NodeArg
+from cotile._api.model import Retry
+from cotile._transport.calls import NEVER, Deadline
+from cotile._transport.direct.lanes import Lane, Lanes
+from cotile._transport.direct.template import Route
+from cotile._transport.link import Terms, Tile
 from cotile.aio._handles import await_writers, unwrapped, wrapped
 from cotile.aio._waits import Context, Turns, answer, on_thread, wake, within
 from cotile_proto.errors import DeviceLost, Unavailable

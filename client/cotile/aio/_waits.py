@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
-from cotile._calls import NEVER, Calls, Deadline, Pending
-from cotile._connection import Connection, Patience
-from cotile._lanes import MOST_LANES
+from cotile._transport.calls import NEVER, Calls, Deadline, Pending
+from cotile._transport.connection import Connection, Patience
+from cotile._transport.direct.lanes import MOST_LANES
 from cotile_proto.errors import DeviceLost, Error, Unavailable
 from cotile_proto.v1.service_pb2 import Reply
 

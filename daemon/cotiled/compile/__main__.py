@@ -6,12 +6,12 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from cotile_proto import packets
 from cotile_proto.errors import CompileError, Error, LimitExceeded, StorageError, to_failure
+from cotile_proto.ipc import packets
 from cotile_proto.v1.internal_pb2 import Order, Report
 from cotiled import child, drivers
+from cotiled.config.settings import Settings
 from cotiled.logs import log
-from cotiled.settings import Settings
 
 #: Enough to yield to inference, and not so much that a busy tile starves a compile.
 _NICENESS = 10
@@ -29,18 +29,18 @@ def _carry_out(order: Order, settings: Settings, front: socket.socket) -> Report
         case "discover":
             return Report(devices=drivers.discover(order.discover, settings))
         case "inspect":
-            from cotiled.compile.inspection import inspect
+            from cotiled.compile.onnx.inspection import inspect
 
             return Report(inspection=inspect(order.inspect))
         case "compile":
-            from cotiled.compile.models import compile_model
+            from cotiled.compile.pipeline import compile_model
 
             try:
                 return Report(record=compile_model(order.compile, settings, progress))
             finally:
                 _check_room(order.compile.output)
         case _:
-            from cotiled.compile.kernels import build_program
+            from cotiled.compile.kernels.build import build_program
 
             return Report(record=build_program(order.build, settings, progress))
 

@@ -10,8 +10,8 @@ from importlib import import_module
 
 from cotile_proto.v1.model_pb2 import Device
 from cotile_proto.v1.status_pb2 import Devices
+from cotiled.config.settings import Settings
 from cotiled.drivers.base import Driver
-from cotiled.settings import Settings
 
 
 def discover(driver: str, settings: Settings) -> Devices:

@@ -7,16 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from cotile_proto.v1.status_pb2 import Policy
-from cotiled.front.builder import Builder
-from cotiled.front.catalog import Catalog
-from cotiled.front.clients import Clients
-from cotiled.front.copies import Copies
-from cotiled.front.holdings import Holdings
-from cotiled.front.jobs import Jobs
-from cotiled.front.names import Names
-from cotiled.front.sources import Sources
-from cotiled.front.tiles import Tiles
-from cotiled.settings import Settings
+from cotiled.config.settings import Settings
+from cotiled.front.models.compiler import Builder
+from cotiled.front.models.handles import Holdings
+from cotiled.front.models.instances import Copies
+from cotiled.front.models.registry import Names
+from cotiled.front.models.sources import Sources
+from cotiled.front.sessions.table import Clients
+from cotiled.front.supervisor.devices import Catalog
+from cotiled.front.supervisor.jobs import Jobs
+from cotiled.front.supervisor.placement import Tiles
 from cotiled.store.cache import CompileCache
 from cotiled.store.models import ModelStore
 

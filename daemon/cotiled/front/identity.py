@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from cotile_proto import blobs
 from cotile_proto.errors import PermissionDenied
-from cotiled.settings import Settings
+from cotiled.config.settings import Settings
 
 _SO_PEERGROUPS = 59
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from cotile_proto import packets
+from cotile_proto.ipc import packets
 
 
 class Peer:

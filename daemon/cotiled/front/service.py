@@ -12,17 +12,18 @@ from pathlib import Path
 
 import uvloop
 
-from cotile_proto import __version__, places
+from cotile_proto import __version__, paths
 from cotile_proto.errors import Error
-from cotiled import configuration, logs
-from cotiled.front import sockets
-from cotiled.front.direct import DirectServer
+from cotiled import logs
+from cotiled.config import load
+from cotiled.config.settings import Settings
 from cotiled.front.front import Front
-from cotiled.front.notify import notify, watchdog_period
-from cotiled.front.server import GrpcServer
+from cotiled.front.monitoring.notify import notify, watchdog_period
+from cotiled.front.server import sockets
+from cotiled.front.server.direct import DirectServer
+from cotiled.front.server.grpc import GrpcServer
 from cotiled.front.tasks import spawn
 from cotiled.logs import log
-from cotiled.settings import Settings
 
 _TICK = 0.5
 
@@ -56,14 +57,14 @@ class Service:
         front.sources.store.shelf.sweep()
         front.builder.cache.shelf.sweep()
         if settings.metrics_listen:
-            from cotiled.front.metrics import serve_metrics
+            from cotiled.front.monitoring.metrics import serve_metrics
 
             serve_metrics(front)
         self._grpc = GrpcServer(front)
         front.names.restore()  # Before anyone can ask for one of them.
         loop.add_signal_handler(signal.SIGHUP, self._reload)
         # The direct socket comes first: a client that finds only the gRPC one takes it for forwarded.
-        self._direct = DirectServer(front, places.direct_socket(settings.socket))
+        self._direct = DirectServer(front, paths.direct_socket(settings.socket))
         await self._grpc.start()
         sockets.open_up(settings)
         notify("READY=1", "STATUS=Serving")
@@ -116,9 +117,9 @@ class Service:
         notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
         try:
             read = self._read_settings()
-            changed = [name for name in configuration.FIELDS if getattr(read, name) != getattr(self._read, name)]
-            live = {name: getattr(read, name) for name in changed if configuration.FIELDS[name].metadata["live"]}
-            settings = configuration.consistent(dataclasses.replace(front.settings, **live))
+            changed = [name for name in load.FIELDS if getattr(read, name) != getattr(self._read, name)]
+            live = {name: getattr(read, name) for name in changed if load.FIELDS[name].metadata["live"]}
+            settings = load.consistent(dataclasses.replace(front.settings, **live))
             front.tiles.check_alone(settings)
         except Error as error:
             log.error("the configuration was not reloaded; the old one stays", error=str(error))

@@ -20,7 +20,7 @@ from cotile_proto.v1.model_pb2 import Record
 from cotile_proto.v1.service_pb2 import CacheRequest
 from cotile_proto.v1.status_pb2 import CacheEntry, CacheReport
 from cotiled.logs import log
-from cotiled.store.shelf import Lease, Shelf, writing
+from cotiled.store.blob_dir import Lease, Shelf, writing
 
 FORMAT = 1
 

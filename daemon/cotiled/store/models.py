@@ -21,8 +21,8 @@ from cotile_proto.errors import InvalidArgument, InvalidModel, LimitExceeded, St
 from cotile_proto.text import format_size
 from cotile_proto.v1.internal_pb2 import Inspection
 from cotile_proto.v1.model_pb2 import Blob
-from cotiled.settings import Settings
-from cotiled.store.shelf import Lease, Shelf, writing
+from cotiled.config.settings import Settings
+from cotiled.store.blob_dir import Lease, Shelf, writing
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 

@@ -12,7 +12,7 @@ from google.protobuf import json_format
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.v1.service_pb2 import LoadRequest
 from cotiled.logs import log
-from cotiled.store.shelf import writing
+from cotiled.store.blob_dir import writing
 
 FORMAT = 1
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")

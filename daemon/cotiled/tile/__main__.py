@@ -4,14 +4,14 @@ import gc
 import os
 import threading
 
-from cotile_proto import packets
 from cotile_proto.errors import Error, Unsupported, to_failure
+from cotile_proto.ipc import packets
 from cotile_proto.v1.internal_pb2 import Report
 from cotiled import child, drivers
 from cotiled.logs import log
-from cotiled.tile.crew import Crew
-from cotiled.tile.orders import Orders
-from cotiled.tile.tile import Tile
+from cotiled.tile.scheduling.executor import Tile
+from cotiled.tile.scheduling.loop import Crew
+from cotiled.tile.server.control import Orders
 
 
 def _die(hook: threading.ExceptHookArgs) -> None:

@@ -12,10 +12,10 @@ from cotile_proto.text import listed
 from cotile_proto.v1.model_pb2 import Device, Record
 from cotile_proto.v1.status_pb2 import Devices
 from cotiled import host
+from cotiled.config.settings import Settings
 from cotiled.drivers.base import Driver, Engine
-from cotiled.drivers.openvino import runtime
+from cotiled.drivers.openvino import library
 from cotiled.drivers.openvino.engine import OpenVinoEngine
-from cotiled.settings import Settings
 
 _INTEL = 0x8086
 _DRIVER_FACTS = ("DEVICE_ARCHITECTURE", "GPU_UARCH_VERSION", "NPU_DRIVER_VERSION", "NPU_COMPILER_VERSION")
@@ -25,9 +25,9 @@ def discover(settings: Settings) -> Devices:
     if find_spec("openvino") is None:
         return Devices()
     try:
-        names = runtime.core().available_devices
+        names = library.core().available_devices
     except (ImportError, OSError, RuntimeError) as error:
-        reason = runtime.plain_message(error)
+        reason = library.plain_message(error)
         return Devices(problems=[f"OpenVINO does not start ({reason}); install cotile[openvino] again"])
     return Devices(devices=[_describe(name) for name in names if name[:3] in ("CPU", "GPU", "NPU")])
 
@@ -35,7 +35,7 @@ def discover(settings: Settings) -> Devices:
 def _describe(name: str) -> Device:
     def ask(key: str) -> Any:
         with suppress(RuntimeError, TypeError):
-            return runtime.core().get_property(name, key)
+            return library.core().get_property(name, key)
         return ""
 
     kind, _, index = name.lower().partition(".")
@@ -46,7 +46,7 @@ def _describe(name: str) -> Device:
         type=kind,
         description=ask("FULL_DEVICE_NAME").strip(),
         selector={"device": name},
-        runtime={"openvino": runtime.library().get_version()},
+        runtime={"openvino": library.library().get_version()},
     )
     if kind == "cpu":
         device.runtime["cpu"] = host.cpu_identity()
@@ -64,14 +64,14 @@ def _describe(name: str) -> Device:
 
 def open_driver(device: Device, settings: Settings) -> Driver:
     # Listing the devices opens every plugin, which the CPU's worker has no need of.
-    if device.type != "cpu" and device.selector["device"] not in (names := runtime.core().available_devices):
+    if device.type != "cpu" and device.selector["device"] not in (names := library.core().available_devices):
         raise NotFound(f"{device.name} has gone; OpenVINO now finds {listed(names)}. Check its driver")
     return OpenVinoDriver(device)
 
 
 class OpenVinoDriver(Driver):
     def __init__(self, device: Device) -> None:
-        self._device, self._core = device, runtime.core()
+        self._device, self._core = device, library.core()
         self.lanes = host.usable_cores() if device.type == "cpu" else 1
         self.widens = self.lanes > 1
 
@@ -80,10 +80,10 @@ class OpenVinoDriver(Driver):
         if record.kind != Record.OPENVINO_BLOB:
             raise InvalidModel(f"{device.name} runs only what it compiled itself; load the source ONNX model")
         # An imported model reads its weights from this mapping but does not keep it alive: `open_model` does.
-        blob = runtime.library().Tensor(np.memmap(folder / record.main, np.uint8, "c"), shared_memory=True)
+        blob = library.library().Tensor(np.memmap(folder / record.main, np.uint8, "c"), shared_memory=True)
 
         def open_model(wide: bool) -> Any:
-            chosen = {} if device.type == "npu" else runtime.properties(device, record.options, record.precision)
+            chosen = {} if device.type == "npu" else library.properties(device, record.options, record.precision)
             if device.type == "cpu":
                 # A stream runs one request at a time, on its share of the threads.
                 chosen["NUM_STREAMS"] = "1" if wide else str(self.lanes)
@@ -92,7 +92,7 @@ class OpenVinoDriver(Driver):
             try:
                 return self._core.import_model(blob, device.selector["device"], chosen)
             except RuntimeError as error:
-                reason = runtime.plain_message(error)
+                reason = library.plain_message(error)
                 raise InvalidModel(f"{device.name} cannot load the compiled model: {reason}") from None
 
         return OpenVinoEngine(open_model, widens=self.widens)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cotile_proto import dtypes
 from cotile_proto.errors import Cancelled, DeviceLost, Error, RunFailed, Unsupported
+from cotile_proto.tensors import dtypes
 from cotiled.drivers.base import Array, Call, Engine, HostValue
-from cotiled.drivers.openvino import runtime
+from cotiled.drivers.openvino import library
 
 _CONTEXT_GONE = re.compile(r"ZE_RESULT_ERROR_DEVICE_LOST|CL_OUT_OF_RESOURCES|CL_DEVICE_NOT_AVAILABLE")
 #: OpenVINO computes on these in 32 signed bits, and says nothing of what does not fit.
@@ -134,27 +134,27 @@ class _OpenVinoCall(Call):
     def _translate(self, error: RuntimeError) -> Error:
         if self._stopped:
             return Cancelled("the run was stopped")
-        message = runtime.plain_message(error)
+        message = library.plain_message(error)
         return DeviceLost(message) if self._engine.remote and _CONTEXT_GONE.search(message) else RunFailed(message)
 
 
 def _ports(ports: list[Any]) -> dict[str, _Port]:
     """Outputs that are one tensor may each have the other's name too, and then either serves."""
-    kinds = {runtime.element_type(number): dtypes.TYPES[number] for number in runtime.TYPE_NAMES}
+    kinds = {library.element_type(number): dtypes.TYPES[number] for number in library.TYPE_NAMES}
     return {name: _Port(i, kinds[port.element_type]) for i, port in enumerate(ports) for name in port.names}
 
 
 def _tensor(array: Array) -> Any:
     """The array's own memory; or a packed copy, low bits first, of elements narrower than a byte."""
-    ov, kind = runtime.library(), dtypes.from_numpy(array.dtype)
+    ov, kind = library.library(), dtypes.from_numpy(array.dtype)
     data = array.reshape(-1).view(np.uint8)
     if kind.bits < 8:
         bits = np.unpackbits(data[:, None], axis=1, count=kind.bits, bitorder="little")
         data = np.packbits(bits.reshape(-1), bitorder="little")
-        packed = ov.Tensor(runtime.element_type(kind.number), ov.Shape(list(array.shape)))
+        packed = ov.Tensor(library.element_type(kind.number), ov.Shape(list(array.shape)))
         packed.data.reshape(-1).view(np.uint8)[:] = data
         return packed
-    return ov.Tensor(data, ov.Shape(list(array.shape)), runtime.element_type(kind.number))
+    return ov.Tensor(data, ov.Shape(list(array.shape)), library.element_type(kind.number))
 
 
 def _array(tensor: Any, kind: dtypes.ElementType) -> Array:

@@ -15,8 +15,8 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import _pybind_state as core
 
-from cotile_proto import dtypes
 from cotile_proto.errors import DeviceLost, Error, InvalidArgument, RunFailed
+from cotile_proto.tensors import dtypes
 from cotiled.drivers.base import Array, Call, Engine, HostValue
 
 _HOST = core.OrtDevice(core.OrtDevice.cpu(), core.OrtDevice.default_memory(), 0)

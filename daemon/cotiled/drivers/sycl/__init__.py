@@ -14,9 +14,9 @@ from pathlib import Path
 
 from cotile_proto.v1.model_pb2 import Device
 from cotile_proto.v1.status_pb2 import Devices
+from cotiled.config.settings import Settings
 from cotiled.drivers.base import Driver
 from cotiled.drivers.sycl import listing
-from cotiled.settings import Settings
 
 _CPU_RUNTIME = Path(sys.prefix, "lib", "libintelocl.so")
 _PACKAGES = ("dpctl", "intel-sycl-rt", "intel-opencl-rt", "llvmlite")
@@ -49,7 +49,7 @@ def discover(settings: Settings) -> Devices:
 
 def open_driver(device: Device, settings: Settings) -> Driver:
     os.environ.update(listing.pinned(_environment(settings), device))
-    from cotiled.drivers.sycl.driver import SyclDriver
+    from cotiled.drivers.sycl.runtime import SyclDriver
 
     return SyclDriver(device)
 

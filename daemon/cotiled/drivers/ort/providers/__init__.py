@@ -7,10 +7,10 @@ import onnxruntime as ort
 from cotile_proto.errors import Error
 from cotile_proto.v1.model_pb2 import Device
 from cotile_proto.v1.status_pb2 import Devices
+from cotiled.config.settings import Settings
 from cotiled.drivers.ort.providers.base import CPU, Provider, short_name
 from cotiled.drivers.ort.providers.builtin import BuiltIn
 from cotiled.drivers.ort.providers.plugin import Plugin
-from cotiled.settings import Settings
 
 #: Each plugin's wheel. Its file here has its short name.
 _WHEELS = {

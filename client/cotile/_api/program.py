@@ -1,0 +1,109 @@
+"""Built kernels, and their launches as messages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cotile._api.buffer import Buffer
+from cotile._api.handle import Held
+from cotile._transport.link import Tile
+from cotile_proto import options
+from cotile_proto.errors import InvalidArgument, NotFound
+from cotile_proto.tensors import checks
+from cotile_proto.text import listed
+from cotile_proto.v1 import model_pb2
+from cotile_proto.v1.tile_pb2 import Launch
+
+
+@dataclass(frozen=True)
+class LocalMemory:
+    """The argument for a `local` pointer: this many bytes for each work-group."""
+
+    nbytes: int
+
+
+class Kernel:
+    """From `program[name]`."""
+
+    def __init__(self, held: Held, signature: model_pb2.Kernel) -> None:
+        self._held, self._signature = held, signature
+        self.name = signature.name
+
+    def __repr__(self) -> str:
+        return f"<cotile.Kernel {self.name}>"
+
+    def _launch(self, tile: Tile, wide: Any, local: Any, arguments: Sequence[Any]) -> Launch:
+        launch = Launch(program=self._held.handle, kernel=self.name)
+        launch.global_range.extend(_sizes("the global range", wide))
+        launch.local_range.extend(() if local is None else _sizes("the local range", local))
+        parameters = self._signature.parameters
+        for index, argument in enumerate(arguments):
+            _write(launch.arguments.add(), argument, parameters[index] if index < len(parameters) else None, tile)
+        checks.check_launch(self._signature, launch)
+        return launch
+
+
+class Program:
+    """From `Client.build`."""
+
+    def __init__(self, held: Held) -> None:
+        self._held = held
+        self._kernels = {kernel.name: Kernel(held, kernel) for kernel in held.loaded.record.kernels}
+
+    @property
+    def spirv(self) -> bytes:
+        return self._held.loaded.spirv
+
+    @property
+    def kernels(self) -> list[str]:
+        return list(self._kernels)
+
+    def __getitem__(self, name: str) -> Kernel:
+        if name not in self._kernels:
+            raise NotFound(f"there is no kernel {name!r}; the program has {listed(self._kernels)}")
+        return self._kernels[name]
+
+    def close(self) -> None:
+        """Gives this client's reference back, as garbage collection would."""
+        self._held.close()
+
+
+def fingerprint(arguments: Sequence[Any], tile: Tile) -> list[tuple[object, ...]]:
+    """Equal for arguments that make the same message."""
+    return [
+        (argument._check(tile), argument.offset, argument.shape, argument.strides)
+        if type(argument) is Buffer
+        else (type(argument), bytes(argument.data) if isinstance(argument, np.generic | np.ndarray) else repr(argument))
+        for argument in arguments
+    ]
+
+
+def _sizes(what: str, given: Any) -> list[int]:
+    return [options.integer(what, size, 1) for size in (given if np.ndim(given) else [given])]
+
+
+def _write(message: Launch.Argument, given: Any, parameter: model_pb2.Kernel.Parameter | None, tile: Tile) -> None:
+    if isinstance(given, Buffer):
+        if given.offset or not given._dense:
+            raise InvalidArgument("a kernel takes a whole buffer, not a view; pass the offset as an argument")
+        message.buffer = given._check(tile)
+    elif isinstance(given, LocalMemory):
+        message.local_bytes = options.integer("LocalMemory", given.nbytes, 1)
+    elif isinstance(given, np.integer | np.floating | np.bool_):
+        setattr(message, "floating" if isinstance(given, np.floating) else "integer", given.tobytes())
+    elif isinstance(given, int | float):  # A Python number has no width of its own, and takes the parameter's.
+        width = (parameter and parameter.width) or 8
+        if isinstance(given, float) or (parameter and parameter.floating):
+            try:
+                with np.errstate(over="raise"):
+                    message.floating = np.array(given, f"f{max(width, 2)}").tobytes()
+            except ArithmeticError:
+                raise InvalidArgument(f"a number does not fit the kernel's float{8 * width} parameter") from None
+        elif -(1 << 8 * width - 1) <= given < 1 << 8 * width:
+            message.integer = given.to_bytes(width, "little", signed=given < 0)
+        else:
+            raise InvalidArgument(f"{given} does not fit the kernel's {8 * width}-bit parameter")
+    else:
+        raise InvalidArgument(f"a kernel takes buffers, numbers and LocalMemory, not a {type(given).__name__}")

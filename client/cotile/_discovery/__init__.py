@@ -1,0 +1,1 @@
+"""Finds the daemon that a client's options ask for, and starts the user's own if none runs."""

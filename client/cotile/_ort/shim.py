@@ -1,0 +1,47 @@
+"""Under `cotile exec`, this is the module `onnxruntime` in an environment that has only the client."""
+
+from cotile import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    IOBinding,
+    ModelMetadata,
+    NodeArg,
+    RunOptions,
+    SessionOptions,
+    connect,
+)
+from cotile._ort.patch import InferenceSession, get_available_providers, get_device
+
+__all__ = [
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "IOBinding",
+    "InferenceSession",
+    "ModelMetadata",
+    "NodeArg",
+    "RunOptions",
+    "SessionOptions",
+    "disable_telemetry_events",
+    "get_available_providers",
+    "get_device",
+    "set_default_logger_severity",
+]
+
+
+def set_default_logger_severity(_level: int) -> None:
+    """The daemon decides what is logged."""
+
+
+def disable_telemetry_events() -> None:
+    """The daemon sends none."""
+
+
+def __getattr__(name: str) -> object:
+    if name == "__version__":
+        with connect(device="", tile=0) as client:
+            for device in client.devices():
+                if version := device["runtime"].get("onnxruntime") or device["runtime"].get("onnxruntime_gpu"):
+                    return version
+    raise AttributeError(f"onnxruntime is not installed, and cotile's stand-in has no {name}; pip install onnxruntime")

@@ -1,0 +1,1 @@
+"""The direct transport: Unix sockets to the front and the worker, with tensors in shared memory."""

@@ -1,0 +1,183 @@
+"""The direct road: one socket to the front, and one to the worker."""
+
+import _thread
+import os
+import select
+import socket
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from cotile._transport.calls import Calls, Deadline
+from cotile._transport.direct.lanes import Lanes, read_payload
+from cotile._transport.link import DAEMON_GONE, WORKER_GONE, Link, Notices, Tile
+from cotile_proto import paths
+from cotile_proto.errors import (
+    DeviceLost,
+    Error,
+    LimitExceeded,
+    PermissionDenied,
+    Unavailable,
+    from_failure,
+    to_failure,
+)
+from cotile_proto.ipc import packets
+from cotile_proto.tensors import codec
+from cotile_proto.v1.service_pb2 import OpenTile, Reply, Request, TileOpened
+
+_INLINE = 32 << 10
+
+
+class _Socket:
+    """Sends from any thread. The one thread that reads also closes it."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+        #: gevent's wrapper would wait in a post, and lets only one greenlet wait. The socket under it never waits.
+        self._out: socket.socket = getattr(sock, "_sock", sock)
+        #: What could not be posted without waiting. It goes ahead of the next message.
+        self._unposted: deque[bytes] = deque()
+        #: Held by the thread that waits for room for those.
+        self._catching_up = _thread.allocate_lock()
+
+    def send(self, request: int, message: bytes, payload: codec.Packer | int | None) -> None:
+        own = payload.memfd() if isinstance(payload, codec.Packer) else None
+        try:
+            self._post_all(0)
+            self._send(message, payload if isinstance(payload, int) else own, 0)
+        except OSError as error:
+            if not isinstance(error, ConnectionError) and self.socket.fileno() >= 0:
+                raise LimitExceeded(f"the request cannot be sent: {error.strerror}") from None
+            # The reader meets the same end, and fails the request.
+        finally:
+            packets.close(own)
+
+    def _send(self, message: bytes, fd: int | None, flags: int) -> None:
+        while True:
+            try:
+                return packets.send(self._out, message, fd, flags)
+            except BlockingIOError:
+                if flags:
+                    raise
+            self._await_room()
+
+    def _await_room(self) -> None:
+        with suppress(ValueError):  # The socket is closed, as the next send will find.
+            poller = select.poll()
+            poller.register(self._out, select.POLLOUT)
+            poller.poll(100)
+
+    def post(self, message: bytes) -> None:
+        self._unposted.append(message)
+        self._try_posting()
+
+    def _try_posting(self) -> None:
+        """No later message may come to take along what does not fit, and somebody may be waiting on a flush."""
+        try:
+            self._post_all(packets.NO_WAIT)
+        except BlockingIOError:
+            if self._catching_up.acquire(blocking=False):
+                try:
+                    _thread.start_new_thread(self._catch_up, ())  # `threading` takes locks, and a finalizer must not.
+                except RuntimeError:
+                    self._catching_up.release()
+        except OSError:
+            pass
+
+    def _catch_up(self) -> None:
+        self._await_room()
+        self._catching_up.release()
+        self._try_posting()
+
+    def _post_all(self, flags: int) -> None:
+        while self._unposted:
+            try:
+                message = self._unposted.popleft()
+            except IndexError:  # Another thread took it.
+                return
+            try:
+                self._send(message, None, flags)
+            except (BlockingIOError, KeyboardInterrupt):  # To post a message twice does no harm.
+                self._unposted.appendleft(message)
+                raise
+
+    def read(self, calls: Calls, notices: Notices, ended: Callable[[], object]) -> None:
+        try:
+            while True:
+                self._deliver(calls, notices, *packets.receive(self.socket))
+        except (EOFError, OSError, Error):
+            pass
+        finally:
+            ended()
+            self.socket.close()
+
+    def _deliver(self, calls: Calls, notices: Notices, message: bytes, fd: int | None) -> None:
+        reply, payload = Reply.FromString(message), None
+        if fd is not None:
+            if (pending := calls.find(reply.id)) and pending.takes_socket:
+                calls.deliver(reply, packets.adopt(fd))
+                return
+            try:
+                payload = read_payload(fd)
+            except Error as error:
+                reply = Reply(id=reply.id, failure=to_failure(error))
+        if reply.id:
+            calls.deliver(reply, payload)
+        elif reply.HasField("failure"):
+            calls.fail(from_failure(reply.failure))
+        else:
+            notices(reply)
+
+    def hang_up(self, *, forked: bool) -> None:
+        with suppress(OSError):
+            if forked:
+                os.close(self.socket.detach())
+            else:
+                self.socket.shutdown(socket.SHUT_RDWR)
+
+
+class DirectLink(Link):
+    transport = "direct"
+
+    def __init__(self, path: str, notices: Notices) -> None:
+        super().__init__(notices)
+        sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        try:
+            sock.settimeout(None)
+            sock.connect(paths.direct_socket(path))
+        except OSError as error:
+            sock.close()
+            if isinstance(error, PermissionError):
+                raise PermissionDenied(f"this user may not use the socket {path}; join its group") from None
+            raise Unavailable(f"no daemon answers at unix:{path} ({error.strerror or error})") from None
+        self._sockets = [front := _Socket(sock)]
+        self.calls = Calls(front, self._ids)
+
+        def ended() -> None:
+            self._lose(Unavailable(DAEMON_GONE))
+            self._hang_up(forked=False)
+
+        self._read_on_thread(lambda: front.read(self.calls, notices, ended))
+
+    def open_tile(self, request: OpenTile, deadline: Deadline) -> TileOpened:
+        pending = self.calls.start(Request(open_tile=request), takes_socket=True)
+        opened, worker = pending.result(deadline).tile, _Socket(pending.payload)
+        for earlier in self._sockets[1:]:
+            earlier.hang_up(forked=False)
+        self._sockets[1:] = [worker]
+        tile = Tile(Calls(worker, self._ids), opened, self.welcome, _INLINE)
+        tile.road = Lanes(tile)
+        self.tile = tile
+
+        def ended() -> None:
+            tile.calls.fail(DeviceLost(WORKER_GONE))
+            tile.road.close()
+
+        self._read_on_thread(lambda: worker.read(tile.calls, self._notices, ended))
+        return opened
+
+    def _hang_up(self, *, forked: bool) -> None:
+        for sock in self._sockets:
+            sock.hang_up(forked=forked)
+        if forked and self.tile and isinstance(self.tile.road, Lanes):
+            self.tile.road.disown()

@@ -1,0 +1,1 @@
+"""Builds OpenCL C and SPIR-V into checked modules."""

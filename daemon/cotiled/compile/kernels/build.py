@@ -1,0 +1,138 @@
+"""Builds a program: OpenCL C or SPIR-V in, a checked module and its kernels' signatures out."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from cotile_proto.errors import CompileError, InvalidArgument, InvalidModel, StorageError, Unsupported
+from cotile_proto.text import printable
+from cotile_proto.v1.internal_pb2 import BuildProgram
+from cotile_proto.v1.model_pb2 import Record
+from cotiled import policies
+from cotiled.compile.kernels import opencl, spirv
+from cotiled.config.settings import Settings
+
+_MAIN = "module.spv"
+_LONGEST_WARNINGS = 4000
+# Each is written only into a module whose source asks for the feature. Those that a generator would use
+# unasked, such as untyped pointers, are left out because not every driver reads them.
+_EXTENSIONS = (
+    "SPV_EXT_relaxed_printf_string_address_space",
+    "SPV_EXT_shader_atomic_float_add",
+    "SPV_EXT_shader_atomic_float_min_max",
+    "SPV_EXT_shader_atomic_float16_add",
+    "SPV_INTEL_subgroups",
+    "SPV_INTEL_bfloat16_arithmetic",
+    "SPV_INTEL_bfloat16_conversion",
+    "SPV_KHR_bfloat16",
+)
+_FLAGS = (
+    *(f"-cl-std=CL{version}" for version in ("1.1", "1.2", "2.0", "3.0")),
+    "-cl-denorms-are-zero",
+    "-cl-fast-relaxed-math",
+    "-cl-finite-math-only",
+    "-cl-fp32-correctly-rounded-divide-sqrt",
+    "-cl-kernel-arg-info",
+    "-cl-mad-enable",
+    "-cl-no-signed-zeros",
+    "-cl-opt-disable",
+    "-cl-single-precision-constant",
+    "-cl-uniform-work-group-size",
+    "-cl-unsafe-math-optimizations",
+    "-w",
+    "-Werror",
+)
+# The compiler splits its options again, at spaces outside double quotes, so a value may hold no such quote.
+_DEFINITION = re.compile(r"-D[A-Za-z_]\w*(\([\w, .]*\))?(=[ !#-\[\]-~]*)?", re.ASCII)
+_WANTS_BFLOAT16 = re.compile(r"SPV_[A-Z]+_bfloat16|unknown type name '\w*bfloat16")
+_WANTS_FILE = re.compile(r"fatal error: (cannot open file .*|.* file not found)")
+
+
+def build_program(order: BuildProgram, settings: Settings, progress: Callable[[str], None]) -> Record:
+    data = Path(order.source.folder, order.source.main).read_bytes()
+    record = Record(kind=Record.SPIRV, main=_MAIN)
+    if uploaded := spirv.is_spirv(data):
+        if order.build_options.strip():
+            raise InvalidArgument("build options apply to OpenCL C, and this program is SPIR-V; leave them out")
+        record.built_by["generator"] = "uploaded"
+    else:
+        source, options = _text(data), _checked_options(order.build_options)
+        generator = policies.spirv_generator(settings)
+        progress(f"compiling OpenCL C to SPIR-V ({generator})")
+        data, warnings = _compile(source, options, generator, settings)
+        record.built_by.update(_versions(), generator=generator)
+        if warnings:
+            record.warnings.append(warnings[:_LONGEST_WARNINGS])
+    module = spirv.read_module(data)
+    policies.check_module(
+        settings, uploaded=uploaded, generator_id=module.generator_id, uses_bfloat16=module.uses_bfloat16
+    )
+    record.kernels.extend(module.kernels)
+    try:
+        Path(order.output, _MAIN).write_bytes(data)
+    except OSError as error:
+        raise StorageError(f"cannot write the program: {error.strerror}; check cache_dir's disk") from error
+    return record
+
+
+def _text(data: bytes) -> str:
+    # The compiler would take a zero byte for the end. Bytes that are not UTF-8 are harmless in comments.
+    if b"\0" in data:
+        raise InvalidModel("the program is neither SPIR-V nor text; send a .spv module, or OpenCL C in UTF-8")
+    return data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+
+
+def _checked_options(text: str) -> str:
+    try:
+        words = iter(shlex.split(text))
+    except ValueError as error:
+        raise InvalidArgument(f"build options {text!r}: {error}") from None
+    options = [word + next(words, "") if word == "-D" else word for word in words]
+    for option in options:
+        if option not in _FLAGS and not _DEFINITION.fullmatch(option):
+            raise InvalidArgument(
+                f"the build option {option!r} is not allowed; use -DNAME, -DNAME=VALUE "
+                f"(with no double quote or backslash in VALUE), {', '.join(_FLAGS)}"
+            )
+    return " ".join(f'-D "{option[2:]}"' if option.startswith("-D") else option for option in options)
+
+
+def _compile(source: str, options: str, generator: str, settings: Settings) -> tuple[bytes, str]:
+    """The module, and the compiler's warnings."""
+    if not opencl.CLANG.exists() or not find_spec("llvmlite"):
+        raise Unsupported("the daemon has no OpenCL C compiler; install cotile[sycl] for it, or send SPIR-V")
+    extensions = policies.translator_extensions(settings)
+    request = {
+        "source": source,
+        "options": options,
+        "generator": generator,
+        "extensions": _EXTENSIONS if extensions is None else extensions,
+    }
+    command = [sys.executable, "-P", "-m", opencl.__name__]
+    ended = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True, check=False)
+    log = printable(ended.stderr.decode(errors="replace").strip(), keep="\n\t")
+    if ended.returncode == 0:
+        return ended.stdout, log
+    if _WANTS_BFLOAT16.search(log):
+        policies.check_module(settings, uploaded=False, generator_id=0, uses_bfloat16=True)
+    log = _WANTS_FILE.sub("error: a program cannot include files; put their text in the source", log)
+    if ended.returncode == 1 and "LLVM ERROR" not in log:
+        raise CompileError(f"the OpenCL C does not compile:\n{log}")
+    if "SPV_" in log:
+        way_out = f"do without the feature, as only {', '.join(request['extensions'])} are allowed"
+    else:
+        way_out = "the daemon's spirv_generator setting chooses the other one"
+    raise CompileError(
+        f"the SPIR-V generator ({generator}) cannot translate this program; {way_out}:\n{log or 'it crashed'}"
+    )
+
+
+def _versions() -> dict[str, str]:
+    found = {name: list(metadata.distributions(name=name)) for name in ("intel-opencl-rt", "llvmlite")}
+    return {name: installed[0].version for name, installed in found.items() if installed}

@@ -1,0 +1,1 @@
+"""Checks an ONNX model and a compile's options, and fixes the model's dimensions."""

@@ -1,0 +1,50 @@
+"""Fixes a model's dimensions, and checks the options that name them."""
+
+from collections.abc import Mapping
+
+import onnx
+
+from cotile_proto.errors import InvalidArgument, Unsupported
+from cotile_proto.tensors.shapes import Contract
+from cotile_proto.text import listed
+from cotile_proto.v1.model_pb2 import CompileOptions, Signature
+from cotiled.drivers.common.model_file import ModelFile
+
+
+def check(signature: Signature, dims: Mapping[str, int], options: CompileOptions) -> None:
+    contract = Contract(signature, options.bounds)
+    names = sorted({dim.name for port in contract.inputs.values() for dim in port.shape} - {""})
+    if unknown := [name for name in (*dims, *options.bounds) if name not in names]:
+        raise InvalidArgument(
+            f"the model's inputs have no dimension {listed(unknown)}; their named ones are {listed(names)}"
+        )
+    for name, bound in options.bounds.items():
+        if not 0 <= bound.lower <= bound.upper or bound.upper < 1:
+            raise InvalidArgument(f"the bounds of {name!r}, {bound.lower} to {bound.upper}, are not a range")
+    shapes = {name: tuple(shape.dims) for name, shape in options.shapes.items()}
+    for name, shape in shapes.items():
+        if not contract.input(name).type.startswith("tensor") or min(shape, default=0) < 0:
+            raise InvalidArgument(f"input {name!r} cannot have the shape {list(shape)}")
+    sizes = contract.check_shapes(shapes)
+    for name, size in dims.items():
+        if size < 0:
+            raise InvalidArgument(f"dimension {name!r} cannot be {size}: a size is 0 or more")
+        if name in options.bounds and size > options.bounds[name].upper:
+            raise InvalidArgument(f"dimension {name!r} is {size}, above its upper bound")
+        if sizes.get(name, size) != size:
+            raise InvalidArgument(f"dimension {name!r} is given as {size}, but as {sizes[name]} in a shape")
+
+
+def fix(model: ModelFile, dims: Mapping[str, int], options: CompileOptions) -> None:
+    """Writes those sizes into the inputs of `model.proto`. The file stays as it is."""
+    if model.proto is None:
+        raise Unsupported("the dimensions of a model in the .ort format cannot be fixed; use the ONNX file")
+    for value in model.proto.graph.input:
+        shape = value.type.tensor_type.shape
+        if value.name in options.shapes:
+            sizes = (onnx.TensorShapeProto.Dimension(dim_value=n) for n in options.shapes[value.name].dims)
+            shape.CopyFrom(onnx.TensorShapeProto(dim=sizes))
+            shape.SetInParent()
+        for dim in shape.dim:
+            if dim.dim_param in dims:
+                dim.dim_value = dims[dim.dim_param]

@@ -1,0 +1,1 @@
+"""Compiles models for onnxruntime's providers."""

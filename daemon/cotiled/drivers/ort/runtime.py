@@ -1,0 +1,80 @@
+"""One onnxruntime device, in its worker."""
+
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from cotile_proto.errors import Error, InvalidModel, Unsupported
+from cotile_proto.v1.model_pb2 import Device, Record
+from cotiled import host
+from cotiled.config.settings import Settings
+from cotiled.drivers.base import Array, Call, Driver, Engine, HostValue
+from cotiled.drivers.ort.engine import OrtEngine
+from cotiled.drivers.ort.providers import provider_of
+from cotiled.drivers.ort.providers.base import CPU
+from cotiled.drivers.ort.sessions import Sessions
+
+
+def open_driver(device: Device, settings: Settings) -> Driver:
+    if device.virtual:
+        raise Unsupported(f"{device.name} is virtual: it is a target for `cotile compile`, and cannot run")
+    return OrtDriver(device, settings)
+
+
+class OrtDriver(Driver):
+    def __init__(self, device: Device, settings: Settings) -> None:
+        self._device, self._provider = device, provider_of(device, settings)
+        on_cpu = self._provider.name == CPU
+        self.lanes = host.usable_cores() if on_cpu else self._provider.lanes
+        self.widens = on_cpu and self.lanes > 1
+        self._turn = threading.RLock()
+
+    def load(self, folder: Path, record: Record) -> Engine:
+        sessions = Sessions(self._provider, self._device, record.options)
+
+        def open_session(wide: bool) -> Any:
+            try:
+                return sessions.load(folder / record.main, record.kind, self.lanes if wide and self.widens else 1)
+            except (Error, MemoryError):
+                raise
+            except Exception as error:
+                reason = sessions.explain(error).replace(f"{folder}/", "")
+                raise InvalidModel(f"{self._device.name} cannot load the model: {reason}") from None
+
+        if self._provider.exclusive:
+            return _ExclusiveEngine(lambda: OrtEngine(open_session, widens=False), self._turn)
+        return OrtEngine(open_session, widens=self.widens)
+
+
+class _ExclusiveEngine(Engine):
+    """Loads, runs and unloads only while it has the device's turn."""
+
+    def __init__(self, load: Callable[[], Engine], turn: threading.RLock) -> None:
+        self.turn = turn
+        with turn:
+            self._held = [load()]
+        weakref.finalize(self, _drop, self._held, turn)
+
+    def prepare(self, inputs: Mapping[str, HostValue], outputs: Mapping[str, Array | None]) -> Call:
+        return _ExclusiveCall(self._held[0].prepare(inputs, outputs), self)
+
+
+class _ExclusiveCall(Call):
+    def __init__(self, call: Call, engine: _ExclusiveEngine) -> None:
+        # Attributes go in this order, so the engine's finalizer is the last to hold the session.
+        self._call = call
+        self._engine = engine
+
+    def run(self, wide: bool) -> list[HostValue]:
+        with self._engine.turn:
+            return self._call.run(wide)
+
+    def stop(self) -> None:
+        self._call.stop()
+
+
+def _drop(held: list[Engine], turn: threading.RLock) -> None:
+    with turn:
+        held.clear()

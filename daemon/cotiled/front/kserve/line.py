@@ -1,0 +1,151 @@
+"""A socket to one worker process, with the requests that await an answer on it, and its lanes."""
+
+import asyncio
+import itertools
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from cotile_proto.errors import DeviceLost, Error, from_failure
+from cotile_proto.ipc import packets
+from cotile_proto.v1.service_pb2 import Cancel, Reply, Request
+from cotile_proto.v1.tile_pb2 import MapArena, OpenLane, UnmapArena
+from cotiled.front.kserve.lane import ARENA_BYTES, Lane, suits_a_lane
+from cotiled.front.kserve.tensors import Job
+from cotiled.front.server.relay import LOST, Relay
+from cotiled.front.tasks import spawn
+
+T = TypeVar("T")
+#: Makes a result of a successful reply and its descriptor, which it may use but not keep.
+Reader = Callable[[Reply, int | None], T]
+
+_MOST_LANES = 16
+
+
+def _outcome(read: Reader[T], reply: Reply, fd: int | None) -> T:
+    if reply.HasField("failure"):
+        raise from_failure(reply.failure)
+    return read(reply, fd)
+
+
+class Line:
+    """Replies are read as they come, so a caller that does not read its own holds up nobody."""
+
+    def __init__(self, sock: socket.socket, credits: int) -> None:
+        self._relay = Relay(sock, self._deliver)
+        self._relay.ended.add_done_callback(lambda _: self.close())
+        self._loop = asyncio.get_running_loop()
+        self._credits = asyncio.Semaphore(credits)
+        self._ids = itertools.count(1)
+        self._waiting: dict[int, tuple[asyncio.Future[Any], Reader[Any]]] = {}
+        self._idle: list[Lane] = []
+        #: How many more lanes may be opened. One that the worker refused is not asked for again.
+        self._lanes_left = min(_MOST_LANES, credits)
+        self._opening: asyncio.Task[None] | None = None
+        self.open = True
+
+    async def run(self, job: Job, read: Reader[T]) -> T:
+        """Waits for a credit first. Cancelling this cancels the run."""
+        await self._credits.acquire()
+        if self.open and suits_a_lane(job):
+            if self._idle:
+                return await self._run_on(self._idle.pop(), job, read)
+            if self._lanes_left and (not self._opening or self._opening.done()):
+                self._opening = spawn(self._open_lane())  # For later runs. This one does not wait for it.
+        return await self._ask(job.request, partial(packets.sealed, job.size, job.parts) if job.parts else None, read)
+
+    async def _run_on(self, lane: Lane, job: Job, read: Reader[T]) -> T:
+        try:
+            reply, payload = await lane.run(job)
+        except BaseException as error:
+            lane.close()
+            self._lanes_left += 1
+            self._tell(Request(unmap_arena=UnmapArena(arena=lane.arena)))
+            if isinstance(error, DeviceLost):
+                self.close()
+            raise
+        finally:
+            self._credits.release()
+        self._keep(lane)
+        try:
+            return _outcome(read, reply, payload)
+        finally:
+            packets.close(payload)
+
+    async def _open_lane(self) -> None:
+        self._lanes_left -= 1
+        arena, memfd = next(self._ids), packets.sealed(ARENA_BYTES)
+
+        def adopt(_: Reply, fd: int | None) -> None:
+            assert fd is not None
+            self._keep(Lane(packets.adopt(os.dup(fd)), arena, memfd))
+
+        try:
+            with suppress(Error):
+                await self._credits.acquire()
+                await self._ask(Request(map_arena=MapArena(arena=arena)), partial(os.dup, memfd), lambda *_: None)
+                await self._credits.acquire()
+                await self._ask(Request(open_lane=OpenLane()), None, adopt)
+        finally:
+            os.close(memfd)
+
+    def _keep(self, lane: Lane) -> None:
+        if self.open:
+            self._idle.append(lane)
+        else:
+            lane.close()
+
+    async def _ask(self, request: Request, make_payload: Callable[[], int] | None, read: Reader[T]) -> T:
+        """Takes a credit over, and keeps it until the worker has answered, even if the caller has left."""
+        number = request.id = next(self._ids)
+        answer: asyncio.Future[T] = self._loop.create_future()
+        self._waiting[number] = answer, read
+        payload = None
+        try:
+            if not self.open:
+                raise DeviceLost(LOST)
+            payload = make_payload() if make_payload else None
+            await self._relay.send(request.SerializeToString(), payload)
+        except BaseException:  # A packet goes whole or not at all, so the worker knows nothing of it.
+            if not answer.cancel():
+                answer.exception()
+            if self._waiting.pop(number, None):
+                self._credits.release()
+            raise
+        finally:
+            packets.close(payload)
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            if number in self._waiting:
+                self._tell(Request(cancel=Cancel(request=number)))
+            raise
+
+    def _tell(self, request: Request) -> None:
+        spawn(self._relay.send(request.SerializeToString()))
+
+    async def _deliver(self, message: bytes, fd: int | None) -> None:
+        reply = Reply.FromString(message)
+        if waiting := self._waiting.pop(reply.id, None):
+            self._credits.release()
+            answer, read = waiting
+            if not answer.done():
+                try:
+                    answer.set_result(_outcome(read, reply, fd))
+                except Exception as error:
+                    answer.set_exception(error)
+
+    def close(self) -> None:
+        """The worker then closes the lanes that are in use, which ends their runs."""
+        self.open = False
+        self._relay.close()
+        while self._idle:
+            self._idle.pop().close()
+        while self._waiting:
+            answer, _ = self._waiting.popitem()[1]
+            self._credits.release()
+            if not answer.done():
+                answer.set_exception(DeviceLost(LOST))

@@ -1,0 +1,106 @@
+"""Gets a compiled entry: from the cache, or from one job however many ask for it."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from typing import NamedTuple
+
+from cotile_proto import __version__, blobs
+from cotile_proto.errors import StorageError
+from cotile_proto.v1.internal_pb2 import BuildProgram, CompileModel, Order
+from cotile_proto.v1.model_pb2 import CompileOptions, Device
+from cotile_proto.v1.service_pb2 import CompileRequest
+from cotile_proto.v1.status_pb2 import Totals
+from cotiled import policies
+from cotiled.config.settings import Settings
+from cotiled.front.models.results import Results
+from cotiled.front.models.sources import Sources, key_of
+from cotiled.front.supervisor.jobs import Jobs
+from cotiled.front.tasks import Once, Progress, leased
+from cotiled.logs import log
+from cotiled.store.cache import FORMAT, CompileCache, Entry
+
+
+class Recipe(NamedTuple):
+    """All that an entry is made from. The caller keeps the units' files in the store."""
+
+    units: Sequence[CompileRequest.Unit]
+    targets: Sequence[Device]
+    options: CompileOptions
+    program: bool = False
+    ship: bool = False
+
+    def key(self, settings: Settings) -> str:
+        options = CompileOptions()
+        options.CopyFrom(self.options)
+        if not self.ship and all(device.provider == "CPUExecutionProvider" for device in self.targets):
+            options.ClearField("bounds")  # They are checked for each client, and change nothing in the entry.
+        facts = (
+            (FORMAT, __version__, self.ship, options.SerializeToString(deterministic=True)),
+            # A shipped record goes to the client whole, so it must not hold another user's label.
+            [(key_of(unit.source), sorted(unit.dims.items()), self.ship and unit.source.label) for unit in self.units],
+            [(device.target, sorted(device.runtime.items())) for device in self.targets],
+            self.program and (policies.spirv_generator(settings), settings.lts),
+        )
+        return blobs.of_bytes(repr(facts).encode()).digest
+
+
+class Builder:
+    def __init__(self, settings: Callable[[], Settings], cache: CompileCache, sources: Sources, jobs: Jobs) -> None:
+        self._settings, self.cache, self._sources, self._jobs = settings, cache, sources, jobs
+        self._compiling: Once[Entry] = Once(Entry.close)
+        self.results = Results(cache)
+        self.totals = Totals()
+
+    async def entry(
+        self, recipe: Recipe, owner: str, progress: Progress, *, rebuild: bool = False
+    ) -> tuple[Entry, bool]:
+        """The entry, which the caller must close, and whether it came from the cache."""
+        key = recipe.key(self._settings())
+        if rebuild:
+            await asyncio.to_thread(self.cache.shelf.discard, key)
+        elif entry := await leased(self.cache.open, key):
+            self.totals.cache_hits += 1
+            return entry, True
+        await self._compiling.do(key, lambda tell: self._compile(recipe, key, owner, tell, rebuild), progress)
+        # Opened before the job's own lease closes, so that no eviction comes between.
+        if not (entry := self.cache.open(key, verify=False)):
+            raise StorageError("the compile cache lost the entry that was just made; check its disk")
+        return entry, False
+
+    async def _compile(self, recipe: Recipe, key: str, owner: str, progress: Progress, rebuilt: bool) -> Entry:
+        label, began = recipe.units[0].source.label, time.monotonic()
+        if not rebuilt and (just_made := await leased(self.cache.open, key)):
+            return just_made
+        lease = self.cache.begin()
+        self.totals.compiling += 1
+        try:
+            async with AsyncExitStack() as stack:
+                staged = [await stack.enter_async_context(self._sources.staged(unit.source)) for unit in recipe.units]
+                for source, unit in zip(staged, recipe.units, strict=True):
+                    source.dims.update(unit.dims)
+                output = str(lease.folder / "files")
+                if recipe.program:
+                    order = Order(
+                        build=BuildProgram(source=staged[0], build_options=recipe.options.build_options, output=output)
+                    )
+                else:
+                    compile_model = CompileModel(sources=staged, targets=recipe.targets, options=recipe.options)
+                    compile_model.output, compile_model.ship = output, recipe.ship
+                    order = Order(compile=compile_model)
+                progress("compiling")
+                record = (await self._jobs.run(owner, order, progress)).record
+        except BaseException:
+            lease.close()
+            raise
+        finally:
+            self.totals.compiling -= 1
+        record.label = label
+        progress("storing")
+        # The thread takes over the lease: a cancellation must not remove files that it is publishing.
+        entry = await leased(self.cache.publish, lease, key, record, self._settings().max_cache, rebuilt)
+        self.totals.compiles += 1
+        targets = [device.target for device in recipe.targets]
+        log.info("compiled", model=label, targets=targets, seconds=round(time.monotonic() - began, 3))
+        return entry

@@ -1,0 +1,93 @@
+"""Works out, with a client, all the files of its model, and whether it has uploaded each."""
+
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from typing import NamedTuple
+
+from cotile_proto import __version__, blobs
+from cotile_proto.errors import InvalidModel
+from cotile_proto.v1.internal_pb2 import Inspect, Inspection, Order, Staged
+from cotile_proto.v1.model_pb2 import Blob, Source
+from cotile_proto.v1.service_pb2 import Need
+from cotiled.front.supervisor.jobs import Jobs
+from cotiled.front.tasks import Once, leased
+from cotiled.store.models import ModelStore, checked
+
+#: What the main file is called in a staged folder.
+_MAIN = "cotile-main.onnx"
+_MOST_FILES = 10_000
+
+
+class Incomplete(Exception):
+    def __init__(self, need: Need) -> None:
+        self.need = need
+
+
+class Whole(NamedTuple):
+    #: With the files that it needs and no others.
+    source: Source
+    #: Why it is native code; empty if it is not.
+    native: str
+
+
+def key_of(source: Source) -> str:
+    files = sorted((name, blob.digest) for name, blob in source.files.items())
+    return blobs.of_bytes(repr((source.main.digest, files)).encode()).digest
+
+
+def files_of(source: Source) -> list[Blob]:
+    return [source.main, *source.files.values()]
+
+
+class Sources:
+    def __init__(self, store: ModelStore, jobs: Jobs) -> None:
+        self.store, self._jobs = store, jobs
+        self._inspecting: Once[Inspection] = Once()
+
+    def hold(self, source: Source, owner: str | None, leases: ExitStack) -> None:
+        """Keeps the files in the store until `leases` closes. With no owner, whoever uploaded them."""
+        missing = []
+        for blob in {checked(blob).digest: blob for blob in files_of(source)}.values():
+            if lease := self.store.open(blob, owner):
+                leases.enter_context(lease)
+            else:
+                missing.append(blob.digest)
+        if missing:
+            raise Incomplete(Need(digests=missing))
+
+    async def complete(self, offered: Source, owner: str, leases: ExitStack, *, program: bool) -> Whole:
+        """Raises Incomplete with what the client must supply next."""
+        source = Source(main=offered.main, label=offered.label[:200])
+        self.hold(source, owner, leases)
+        if program:
+            return Whole(source, "a kernel")
+        inspection = await self._inspect(source, owner)
+        if len(inspection.files) > _MOST_FILES:
+            raise InvalidModel(f"the model has more than {_MOST_FILES} files; save its external data as one")
+        names = list(map(blobs.inner_name, inspection.files))
+        if unknown := [name for name in names if name not in offered.files]:
+            raise Incomplete(Need(names=unknown))
+        for name in names:
+            source.files[name].CopyFrom(offered.files[name])
+        if names:
+            self.hold(source, owner, leases)
+        return Whole(source, inspection.native)
+
+    async def _inspect(self, source: Source, owner: str) -> Inspection:
+        key = f"{__version__}-{key_of(source)}"  # Another version may find more in the same files.
+
+        async def inspect(_: object) -> Inspection:
+            async with self.staged(source) as staged:
+                inspection = (await self._jobs.run(owner, Order(inspect=Inspect(source=staged)))).inspection
+            self.store.note_inspection(source.main, key, inspection)
+            return inspection
+
+        known = self.store.inspection(source.main, key)
+        return await self._inspecting.do(key, inspect) if known is None else known
+
+    @asynccontextmanager
+    async def staged(self, source: Source) -> AsyncIterator[Staged]:
+        if _MAIN in source.files:
+            raise InvalidModel(f"the model's external data may not be called {_MAIN!r}")
+        with await leased(self.store.stage, {_MAIN: source.main, **source.files}) as lease:
+            yield Staged(folder=str(lease.folder / "source"), main=_MAIN, label=source.label)

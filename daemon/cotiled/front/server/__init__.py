@@ -1,0 +1,1 @@
+"""The sockets that the front listens on, and the services behind them."""

@@ -1,0 +1,161 @@
+"""The gRPC service: the Attach stream, and a call of its own for some of the operations that it carries."""
+
+import asyncio
+import socket
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf.message_factory import GetMessageClass
+
+from cotile_proto.errors import DeviceLost, Error, to_failure
+from cotile_proto.ipc import packets
+from cotile_proto.v1 import service_pb2
+from cotile_proto.v1.service_pb2 import Progress, Reply, Request
+from cotile_proto.v1.values_pb2 import Empty
+from cotiled.front.front import Front
+from cotiled.front.server.auth import Callers, Context, abort, parse
+from cotiled.front.server.relay import Payloads, Relay, send_in_chunks
+from cotiled.front.sessions.session import Conversation, carry_out
+from cotiled.front.tasks import spawn
+
+SERVICE = service_pb2.DESCRIPTOR.services_by_name["Cotile"]
+_FOR_THE_WORKER = {field.name for field in Request.DESCRIPTOR.fields if field.number >= 32}
+
+
+class _Attached:
+    """One Attach stream."""
+
+    def __init__(self, front: Front, context: Context) -> None:
+        self._front, self._context = front, context
+        self._writing = asyncio.Lock()
+        self.relay: Relay | None = None
+
+    async def _write(self, message: bytes) -> None:
+        async with self._writing:
+            with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # The reader sees the stream end.
+                await self._context.write(message)
+
+    async def _send(self, reply: Reply, fd: int | None = None) -> None:
+        await self._write(reply.SerializeToString())
+
+    async def _take_tile(self, reply: Reply, sock: socket.socket) -> None:
+        async with self._writing:  # gRPC refuses the write that follows one cancelled half-way.
+            if self.relay:
+                self.relay.close()
+            self.relay = Relay(sock, partial(send_in_chunks, self._write))
+        await self._send(reply)
+
+    async def serve(self, messages: AsyncIterator[bytes], callers: Callers, gathering: Counter[str]) -> None:
+        try:
+            client = self._front.clients.add(callers.identify(self._context)[0], "grpc", self._send)
+        except Error as error:
+            return await self._send(Reply(failure=to_failure(error)))
+        self._payloads = Payloads(self._front.settings, client.identity.user, gathering)
+        conversation = Conversation(self._front, client, self._take_tile)
+        try:
+            async for message in messages:
+                await self._route(message, parse(Request, message), conversation)
+        except Error as error:
+            await self._send(Reply(failure=to_failure(error)))
+        finally:
+            conversation.end()
+            self._payloads.close()
+            if self.relay:
+                self.relay.close()
+
+    async def _route(self, message: bytes, request: Request, conversation: Conversation) -> None:
+        name = request.WhichOneof("operation")
+        if name == "chunk":
+            return self._payloads.add(request.id, request.chunk.data)
+        fd = self._payloads.take(request.id)
+        try:
+            relay = self.relay if self.relay and not self.relay.ended.done() else None
+            if relay and (
+                name in _FOR_THE_WORKER or (name == "cancel" and not conversation.has(request.cancel.request))
+            ):
+                await relay.send(message, fd)
+            elif name not in _FOR_THE_WORKER:
+                await conversation.hear(request)
+            elif request.id:
+                lost = DeviceLost("this client has no tile: send OpenTile, at first and after a worker is lost")
+                await self._send(Reply(id=request.id, failure=to_failure(lost)))
+        finally:
+            packets.close(fd)
+
+
+class CotileService:
+    def __init__(self, front: Front, callers: Callers) -> None:
+        self._front, self._callers = front, callers
+        self._streams: dict[_Attached, asyncio.Task[None]] = {}
+        self._gathering: Counter[str] = Counter()
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        """A call is matched to its operation, and to its result, by their messages' types."""
+        operations = {field.message_type: field.name for field in Request.DESCRIPTOR.fields}
+        handlers: dict[str, Any] = {"Attach": grpc.stream_stream_rpc_method_handler(self._attach)}
+        for method in SERVICE.methods:
+            if not method.client_streaming:
+                kind = (
+                    grpc.unary_stream_rpc_method_handler
+                    if method.server_streaming
+                    else grpc.unary_unary_rpc_method_handler
+                )
+                takes = GetMessageClass(method.input_type)
+                serve = self._single(operations[method.input_type], takes, method.server_streaming)
+                handlers[method.name] = kind(serve, None, lambda message: message.SerializeToString())
+        return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
+
+    async def _attach(self, messages: AsyncIterator[bytes], context: Context) -> None:
+        stream = _Attached(self._front, context)
+        task = self._streams[stream] = spawn(stream.serve(messages, self._callers, self._gathering))
+        try:
+            await asyncio.wait([task])
+        finally:
+            task.cancel()
+            del self._streams[stream]
+
+    def _single(self, operation: str, takes: Any, streams: bool) -> Callable[[bytes, Context], Awaitable[Any]]:
+        async def serve(message: bytes, context: Context) -> Any:
+            try:
+                with self._front.working():
+                    reply = await self._carry_out(Request(**{operation: parse(takes, message)}), context, streams)
+            except Exception as error:
+                await abort(context, error)
+            if streams:
+                return await context.write(reply)
+            result = reply.WhichOneof("result")
+            return getattr(reply, result) if result else Empty()
+
+        return serve
+
+    async def _carry_out(self, request: Request, context: Context, streams: bool) -> Reply:
+        async def no_notices(reply: Reply, fd: int | None) -> None:
+            pass
+
+        identity, attached = self._callers.identify(context)
+        client = attached or self._front.clients.add(identity, "grpc", no_notices)
+        stages: asyncio.Queue[str | None] = asyncio.Queue()
+        work = asyncio.ensure_future(carry_out(self._front, client, request, stages.put_nowait))
+        work.add_done_callback(lambda _: stages.put_nowait(None))
+        try:
+            while (stage := await stages.get()) is not None:
+                if streams:
+                    await context.write(Reply(progress=Progress(stage=stage)))
+            return await work
+        finally:
+            work.cancel()
+            if not attached:
+                self._front.holdings.leave(client)
+            elif client.key not in self._front.clients.by_key:  # It left while this call had its upload.
+                client.close_files()
+
+    async def end_streams(self) -> None:
+        """After the workers have gone: passes on their last replies, and ends every Attach."""
+        if relays := [stream.relay.ended for stream in self._streams if stream.relay]:
+            await asyncio.wait(relays, timeout=5)
+        for task in self._streams.values():
+            task.cancel()

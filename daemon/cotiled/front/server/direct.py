@@ -1,0 +1,70 @@
+"""The direct socket: the caller's real pid and uid, descriptors, and an end-of-file when it dies."""
+
+import asyncio
+import socket
+from contextlib import suppress
+
+from google.protobuf.message import DecodeError
+
+from cotile_proto.errors import Error, to_failure
+from cotile_proto.ipc import packets
+from cotile_proto.v1.service_pb2 import Reply, Request
+from cotiled.front import identity
+from cotiled.front.front import Front
+from cotiled.front.peer import Peer
+from cotiled.front.sessions.session import Conversation
+from cotiled.front.tasks import spawn
+from cotiled.logs import log
+
+
+class DirectServer:
+    def __init__(self, front: Front, path: str) -> None:
+        self._front = front
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener.bind(path)
+        self._listener.listen(1024)
+        self._listener.setblocking(False)
+        self._accepting = spawn(self._accept())
+
+    async def _accept(self) -> None:
+        with self._listener:
+            while True:
+                try:
+                    sock, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                except OSError as error:
+                    log.error("a connection cannot be accepted", error=error.strerror)
+                    await asyncio.sleep(0.5)
+                else:
+                    spawn(self._serve(sock))
+
+    def stop_accepting(self) -> None:
+        self._accepting.cancel()
+
+    async def _serve(self, sock: socket.socket) -> None:
+        peer = Peer(sock, self._front.settings.max_message)
+
+        async def send(reply: Reply, fd: int | None) -> None:
+            await peer.send(reply.SerializeToString(), fd)
+
+        async def hand_over(reply: Reply, tile: socket.socket) -> None:
+            with tile:
+                await send(reply, tile.fileno())
+
+        conversation = None
+        try:
+            client = self._front.clients.add(identity.of_peer(sock), "direct", send)
+            conversation = Conversation(self._front, client, hand_over)
+            while True:
+                message, fd = await peer.receive()
+                packets.close(fd)
+                await conversation.hear(Request.FromString(message))
+                await asyncio.sleep(0)  # A client that never pauses must not have the loop to itself.
+        except Error as error:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(send(Reply(failure=to_failure(error)), None), 1)
+        except (EOFError, DecodeError):
+            pass
+        finally:
+            peer.close()
+            if conversation:
+                conversation.end()

@@ -1,0 +1,94 @@
+"""The gRPC server: its services, and where it listens."""
+
+import asyncio
+from pathlib import Path
+
+import grpc
+from grpc_reflection.v1alpha import reflection
+
+from cotile_proto.errors import InvalidArgument
+from cotiled.config.settings import Settings
+from cotiled.front.front import Front
+from cotiled.front.kserve import service as inference
+from cotiled.front.server import health
+from cotiled.front.server.attach import SERVICE, CotileService
+from cotiled.front.server.auth import Callers
+from cotiled.front.tasks import spawn
+from cotiled.logs import log
+
+
+class GrpcServer:
+    def __init__(self, front: Front) -> None:
+        self._front, settings = front, front.settings
+        self.callers = Callers(front)
+        self._cotile = CotileService(front, self.callers)
+        self._inference = inference.InferenceService(front, self.callers)
+        services = [SERVICE.full_name, inference.SERVICE.full_name]
+        self._health = health.Health(services)
+        self.server = grpc.aio.server(
+            handlers=[self._inference.handler(), self._cotile.handler(), self._health.handler()],
+            options=[
+                ("grpc.max_receive_message_length", settings.max_message),
+                ("grpc.max_send_message_length", -1),
+                ("grpc.so_reuseport", 0),  # Or a second daemon would silently share the port.
+                # A host that vanished gives no end-of-file, and its clients would hold their memory for ever.
+                ("grpc.keepalive_time_ms", 120_000),
+                ("grpc.keepalive_timeout_ms", 600_000),
+                ("grpc.http2.ping_timeout_ms", 600_000),
+                ("grpc.http2.max_pings_without_data", 0),
+                ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+            ],
+        )
+        reflection.enable_server_reflection([*services, health.SERVICE.full_name, reflection.SERVICE_NAME], self.server)
+
+    async def start(self) -> None:
+        settings = self._front.settings
+        self.server.add_insecure_port("unix:" + settings.socket.replace("%", "%25"))  # gRPC decodes it as a URI.
+        if settings.listen:
+            try:
+                if settings.tls_cert:
+                    port = self.server.add_secure_port(settings.listen, _credentials(settings))
+                else:
+                    port = self.server.add_insecure_port(settings.listen)
+            except RuntimeError:
+                reasons = (
+                    "the port is taken, the address is not this host's"
+                    + ", or the certificate or key is bad" * bool(settings.tls_cert)
+                )
+                raise InvalidArgument(f"listen: cannot listen on {settings.listen}: {reasons}") from None
+            log.info(
+                "listening on TCP", host=settings.listen.rpartition(":")[0], port=port, tls=bool(settings.tls_cert)
+            )
+        self._health.serve("", SERVICE.full_name)
+        spawn(self._announce_models())
+        await self.server.start()
+
+    async def _announce_models(self) -> None:
+        """A balancer should send nothing here until the named models have come back."""
+        while arriving := [task for task in self._front.names.arriving.values() if not task.done()]:
+            await asyncio.wait(arriving)
+        self._health.serve(inference.SERVICE.full_name)
+
+    async def give_notice(self) -> None:
+        """Reports NOT_SERVING, and serves inference on until the balancers have had stop_notice to see that."""
+        self._health.stop()
+        try:
+            await asyncio.sleep(self._front.settings.stop_notice)
+        finally:
+            self._inference.close()
+        await asyncio.sleep(0)  # What a stream has just read begins, and so counts as in flight.
+
+    async def end_streams(self) -> None:
+        await self._cotile.end_streams()
+        await self._inference.end_streams()
+
+
+def _credentials(settings: Settings) -> grpc.ServerCredentials:
+    def read(name: str) -> bytes:
+        try:
+            return Path(getattr(settings, name)).read_bytes().removeprefix(b"\xef\xbb\xbf")
+        except OSError as error:
+            raise InvalidArgument(f"{name}: {error.filename}: {error.strerror}") from None
+
+    authority = read("tls_client_ca") if settings.tls_client_ca else None
+    return grpc.ssl_server_credentials([(read("tls_key"), read("tls_cert"))], authority, bool(authority))

@@ -1,0 +1,1 @@
+"""Connected clients, and the handlers for their requests to the front."""

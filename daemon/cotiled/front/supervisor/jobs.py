@@ -1,0 +1,96 @@
+"""Runs jobs in compile processes, within their limits of number, time and memory."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import psutil
+
+from cotile_proto.errors import CompileError, LimitExceeded
+from cotile_proto.text import format_size
+from cotile_proto.v1.internal_pb2 import Order, Report
+from cotiled import host
+from cotiled.config.settings import Settings
+from cotiled.drivers.common import targets
+from cotiled.front.supervisor.process import Child, ChildEnded
+from cotiled.front.tasks import Progress
+
+_IDLE = 3.0
+#: A process that a compile has left larger than this is not kept for the next.
+_BLOATED = 256 << 20
+
+
+def _memory(pid: int) -> int:
+    """Of a process and its own children, leaving out the files that they have mapped."""
+    size = 0
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        for member in (process, *process.children(recursive=True)):
+            info = member.memory_info()
+            size += info.rss - info.shared
+    return size
+
+
+class Jobs:
+    def __init__(self, settings: Callable[[], Settings]) -> None:
+        self._settings = settings
+        self._compiles = asyncio.Semaphore(settings().compile_jobs)
+        #: Inspecting and discovering are short, and do not wait behind compiles.
+        self._lookups = asyncio.Semaphore(2)
+        self._idle: dict[Child, tuple[str, asyncio.TimerHandle]] = {}
+        self.children: set[Child] = set()
+
+    async def run(self, user: str, order: Order, progress: Progress | None = None) -> Report:
+        """Cancelling this kills the job."""
+        compiling = order.WhichOneof("kind") in ("compile", "build")
+        slots = self._compiles if compiling else self._lookups
+        if slots.locked() and progress:
+            progress("waiting for other compiles")
+        async with slots:
+            child = self._take(user)
+            order.settings = self._settings().to_json()
+            try:
+                report = await self._supervise(child, asyncio.ensure_future(child.call(order, progress=progress)))
+            except BaseException:
+                child.kill()
+                await asyncio.wait([child.ended], timeout=5)  # Its files are removed next.
+                raise
+            # Discovery loads every provider, and a compile should meet only its own.
+            spoilt = order.HasField("discover") or targets.spoils_job(order.compile.targets, order.compile.options)
+            if spoilt or (compiling and _memory(child.pid) > _BLOATED):
+                child.kill()
+            else:
+                self._idle[child] = user, asyncio.get_running_loop().call_later(_IDLE, self._retire, child)
+            return report
+
+    def _take(self, user: str) -> Child:
+        for child, (owner, timer) in self._idle.items():
+            if owner == user:
+                timer.cancel()
+                del self._idle[child]
+                return child
+        child = Child("cotiled.compile", self._settings())
+        self.children.add(child)
+        child.on_end = lambda _: (self.children.discard(child), self._retire(child))  # type: ignore[func-returns-value]
+        return child
+
+    def _retire(self, child: Child) -> None:
+        self._idle.pop(child, None)
+        child.kill()
+
+    async def _supervise(self, child: Child, call: asyncio.Future[Report]) -> Report:
+        settings, began = self._settings(), time.monotonic()
+        try:
+            while not (await asyncio.wait([call], timeout=0.1))[0]:
+                if time.monotonic() - began > settings.compile_timeout:
+                    raise LimitExceeded(
+                        f"the compile took longer than compile_timeout ({settings.compile_timeout:g} s)"
+                    )
+                if _memory(child.pid) > (limit := settings.compile_memory or host.memory()[0] * 3 // 4):
+                    raise LimitExceeded(f"the compile took more memory than compile_memory ({format_size(limit)})")
+            return call.result()
+        except ChildEnded as ended:
+            raise CompileError(f"the compile process {ended}; if that happens again, the model is the cause") from None
+        finally:
+            call.cancel()

@@ -1,0 +1,178 @@
+"""A worker or a compile process, from the front's side."""
+
+import asyncio
+import contextvars
+import itertools
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO
+
+from google.protobuf.message import DecodeError
+
+from cotile_proto.errors import Error, LimitExceeded, Unsupported, from_failure
+from cotile_proto.ipc import packets
+from cotile_proto.v1.internal_pb2 import Order, Report
+from cotiled import installation
+from cotiled.config.settings import Settings
+from cotiled.front.peer import Peer
+from cotiled.front.tasks import Progress, spawn
+from cotiled.logs import log
+
+INSTALLED = installation.stamp()
+CHANGED = (
+    "the installation has changed since the daemon started; restart it (`cotile stop`, or `systemctl restart cotiled`)"
+)
+#: How long a killed child may take to go. One that is stuck in a kernel driver never does.
+_DYING = 5.0
+
+
+class ChildEnded(Exception):
+    """Says how: "was killed by SIGSEGV"."""
+
+
+class Child:
+    """Spawned, never forked. It is killed with all that it started, and dies by itself with the front."""
+
+    def __init__(self, module: str, settings: Settings) -> None:
+        #: Gets what the child says unasked.
+        self.on_report: Callable[[Report], object] = lambda _: None
+        #: Gets the exit status, before anyone who waits for an answer hears of the end.
+        self.on_end: Callable[[int], object] = lambda _: None
+        own = (
+            settings.cache_dir,
+            settings.state_dir,
+            sys.prefix,
+            sys.base_prefix,
+            os.path.dirname(os.path.dirname(installation.__file__)),
+        )
+        folders = "|".join(re.escape(os.path.realpath(path)) + "|" + re.escape(path) for path in own)
+        self._paths = re.compile(rf"(?:{folders})(?:/[^\s'\":]*/|/|\b)")
+        ours, theirs = packets.pair()
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+                stdin=subprocess.PIPE,  # Never written to: its end kills the child's group.
+                stdout=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # A terminal's Ctrl-C is for the front, which stops in good order.
+                cwd="/",
+                env=_environment(),
+            )
+        except OSError as error:
+            ours.close()
+            if installation.stamp() != INSTALLED or isinstance(error, FileNotFoundError):
+                raise Unsupported(CHANGED) from None
+            raise LimitExceeded(f"the daemon cannot start a process: {error.strerror}") from None
+        finally:
+            theirs.close()
+        self.pid = self._process.pid
+        self._peer, self._ids = Peer(ours), itertools.count(1)
+        self._waiting: dict[int, tuple[asyncio.Future[Report], Progress | None]] = {}
+        self._failure: Exception | None = None
+        assert self._process.stdout
+        # A compiler's chatter is of use only to someone who is looking for it.
+        _log_output(self._process.stdout, self.pid, "debug" if module.endswith("compile") else "warning")
+        self.ended = spawn(self._listen())
+
+    async def call(self, order: Order, fd: int | None = None, progress: Progress | None = None) -> Report:
+        """Raises the child's error, or ChildEnded."""
+        if self.ended.done():
+            raise self._failure or ChildEnded("has ended")
+        order.id, answer = next(self._ids), asyncio.get_running_loop().create_future()
+        self._waiting[order.id] = answer, progress
+        try:
+            await self._peer.send(order.SerializeToString(), fd)
+            report: Report = await answer
+        finally:
+            del self._waiting[order.id]
+        if report.HasField("failure"):
+            log.debug("an order failed", child=self.pid, error=report.failure.message)
+            report.failure.message = self._paths.sub("", report.failure.message)
+            raise from_failure(report.failure)
+        return report
+
+    def tell(self, order: Order) -> None:
+        spawn(self._peer.send(order.SerializeToString()))
+
+    def kill(self) -> None:
+        if self._process.returncode is None:  # Until it is reaped, its id can be no other process's.
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    async def _listen(self) -> int:
+        """Returns the exit status."""
+        with suppress(EOFError, Error, DecodeError):
+            while True:
+                self._hear(Report.FromString((await self._peer.receive())[0]))
+        self.kill()
+        self._peer.close()
+        assert self._process.stdin
+        self._process.stdin.close()
+        status = await self._reap()
+        if status > 0 and installation.stamp() != INSTALLED:  # It may not have got as far as its first word.
+            self._failure = Unsupported(CHANGED)
+        self.on_end(status)
+        self._failure = self._failure or ChildEnded(describe_status(status))
+        for answer, _ in self._waiting.values():
+            if not answer.done():
+                answer.set_exception(self._failure)
+        return status
+
+    async def _reap(self) -> int:
+        began = time.monotonic()
+        while (status := self._process.poll()) is None:
+            if (waited := time.monotonic() - began) > _DYING:
+                log.error("a killed process has not ended; its device may need a reset", child=self.pid)
+                return -signal.SIGKILL
+            await asyncio.sleep(0.001 + waited / 8)
+        return status
+
+    def _hear(self, report: Report) -> None:
+        if report.HasField("installation") and report.installation != INSTALLED:
+            log.error(CHANGED, was=INSTALLED, now=report.installation)
+            self._failure = Unsupported(CHANGED)
+            self.kill()
+        elif not report.id:
+            self.on_report(report)
+        elif waiting := self._waiting.get(report.id):
+            answer, progress = waiting
+            if report.HasField("progress"):
+                if progress:
+                    progress(report.progress)
+            elif not (answer.done() or self._failure):
+                answer.set_result(report)
+
+
+def _log_output(pipe: IO[bytes], pid: int, level: str) -> None:
+    """With no pipe transport: uvloop's closes its descriptor twice, and a thread may have reused it in between."""
+    loop, fd = asyncio.get_running_loop(), pipe.fileno()
+
+    def read() -> None:
+        with suppress(BlockingIOError):
+            if text := os.read(fd, 4096):
+                getattr(log, level)("a library printed", child=pid, text=text.decode(errors="replace").strip())
+            else:
+                loop.remove_reader(fd)
+                pipe.close()
+
+    os.set_blocking(fd, False)
+    contextvars.Context().run(loop.add_reader, fd, read)  # The child outlives the request that started it.
+
+
+def _environment() -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("NOTIFY_", "WATCHDOG_"))}
+    if path := environment.get("PYTHONPATH"):  # A child has another working directory.
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
+    return environment | {"OPENBLAS_NUM_THREADS": "1"}
+
+
+def describe_status(status: int) -> str:
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"exited with status {status}"

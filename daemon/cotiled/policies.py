@@ -1,0 +1,131 @@
+"""The safety policies. Both are off by default, and neither implies the other.
+
+`lts` is for the long-term-servicing branches of Intel's GPU stack:
+
+1. They advertise a blocking free and ignore it. So every queue drains before anything is freed.
+2. They reject the output of LLVM's SPIR-V back-end. So the Khronos translator makes the SPIR-V, with a
+   fixed list of extensions, and a module from that back-end is refused.
+3. They cannot compile bfloat16 in kernels. So it is refused.
+4. They miscompile strided reads in reductions. So drivers get dense inputs only. This one needs no
+   switch: `staging` makes every strided view dense, in every profile.
+
+`sync_each_submission` is for a tile so oversubscribed that the tail of a submission can be dropped:
+
+5. Each submission completes before the tile takes the next.
+
+Under either policy:
+
+6. One driver holds a physical GPU tile at a time.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from cotile_proto.errors import PolicyError
+from cotile_proto.v1.model_pb2 import Device
+from cotiled.config.settings import Settings
+from cotiled.tile.scheduling.queues import Barrier, Queue
+from cotiled.tile.scheduling.task import Task
+
+Action = Callable[[], object]
+
+_LLVM_BACK_END = 43  # Its number in the registry of SPIR-V generators.
+_LTS_EXTENSIONS = ("SPV_EXT_relaxed_printf_string_address_space", "SPV_EXT_shader_atomic_float_add")
+
+
+class Tile(Protocol):
+    settings: Settings
+    #: Every client's, and those that are closed but still have work.
+    queues: set[Queue]
+
+    def after_reading(self, action: Action) -> None:
+        """Calls `action` once all that clients have sent so far has been accepted."""
+
+    def after_seconds(self, seconds: float, action: Action) -> Action:
+        """Returns what cancels the timer."""
+
+
+def release(tile: Tile, users: Iterable[Task], free: Action, answer: Action, hold_back: Action) -> None:
+    """1. The one road by which memory, a queue, a model or a program goes away.
+
+    `free` is called when that is safe, and `answer` when whoever asked may go on. `users` is the
+    unfinished work that names the thing. `hold_back` is called if the tile does not drain in time.
+    """
+    if not tile.settings.lts:
+        barrier = Barrier(free)
+        for task in users:
+            barrier.wait_for(task)
+        barrier.arrive()
+        answer()
+        return
+
+    answered = False
+
+    def give_up() -> None:
+        nonlocal answered
+        answered = True
+        hold_back()
+        answer()
+
+    def drained() -> None:
+        cancel_timer()
+        free()
+        if not answered:
+            answer()
+
+    def fence_every_queue() -> None:
+        # A fence marks the work that a queue has now. Later submissions pass it by.
+        barrier = Barrier(drained)
+        for queue in list(tile.queues):
+            queue.flush()
+            queue.fence(barrier)
+        barrier.arrive()
+
+    cancel_timer = tile.after_seconds(tile.settings.drain_timeout, give_up)
+    tile.after_reading(fence_every_queue)
+
+
+def spirv_generator(settings: Settings) -> str:
+    """2."""
+    if settings.spirv_generator != "auto":
+        return settings.spirv_generator
+    return "translator" if settings.lts else "llvm"
+
+
+def translator_extensions(settings: Settings) -> tuple[str, ...] | None:
+    """2. None leaves the choice to the compiler."""
+    return _LTS_EXTENSIONS if settings.lts else None
+
+
+def check_module(settings: Settings, *, uploaded: bool, generator_id: int, uses_bfloat16: bool) -> None:
+    """2 and 3."""
+    if settings.lts and uploaded and generator_id == _LLVM_BACK_END:
+        raise PolicyError(
+            "this SPIR-V was made by LLVM's back-end, which LTS drivers reject; "
+            "send the OpenCL C source, or make the module with the Khronos translator (llvm-spirv)"
+        )
+    if settings.lts and uses_bfloat16:
+        raise PolicyError("LTS drivers cannot compile bfloat16 in kernels; compute in float or half")
+
+
+def runs_alone(settings: Settings, asked: bool) -> bool:
+    """5. Work reaches the scheduler only when the events that it waits for have ended: no deadlock."""
+    return asked or settings.sync_each_submission
+
+
+def rivals(settings: Settings, device: Device, others: Iterable[Device]) -> list[Device]:
+    """6. Those of `others` that may not have a worker while `device` has one."""
+    if not (settings.lts or settings.sync_each_submission):
+        return []
+    return [other for other in others if other.name != device.name and _may_share_tile(device, other)]
+
+
+def _may_share_tile(one: Device, other: Device) -> bool:
+    if not one.type == other.type == "gpu":
+        return False
+    if one.location and other.location:  # A card's address covers each of its tiles.
+        return f"{one.location}/".startswith(f"{other.location}/") or other.location.startswith(f"{one.location}/")
+    # One driver's devices are distinct. Two drivers that give no address are taken to mean the same.
+    same_driver = one.name.partition(".")[0] == other.name.partition(".")[0]
+    same_vendor = one.vendor_id == other.vendor_id or not (one.vendor_id and other.vendor_id)
+    return same_vendor and not same_driver

@@ -1,0 +1,1 @@
+"""Device buffers: their allocation, their views, their pool and their quotas."""

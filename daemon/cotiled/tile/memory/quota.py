@@ -1,0 +1,52 @@
+"""What each client and each user holds on the tile, against the limits."""
+
+from collections import Counter
+from typing import Literal
+
+from cotile_proto.errors import LimitExceeded
+from cotile_proto.text import format_size
+from cotiled.config.settings import Settings
+
+Resource = Literal["memory", "queued", "handles"]
+
+_WAY_OUT = {
+    "memory": "free some buffers",
+    "queued": "wait for earlier requests",
+    "handles": "free some buffers, or close some queues or models",
+}
+
+
+class Account:
+    """A client's holdings. `user` is shared by all of that user's clients, and outlasts them."""
+
+    def __init__(self, user: Counter[str]) -> None:
+        self._scopes = (("client", Counter[str]()), ("user", user))
+        #: Memory, by kind, for status.
+        self.allocated = self.held_back = self.shared = 0
+
+    def take(self, settings: Settings, resource: Resource, amount: int = 1) -> None:
+        for scope, held in self._scopes:
+            if held[resource] + amount > (limit := getattr(settings, f"max_{scope}_{resource}")):
+                show = format_size if resource == "memory" else str
+                raise LimitExceeded(
+                    f"this {scope} holds {show(held[resource])} and asks for {show(amount)} more, past "
+                    f"max_{scope}_{resource} ({show(limit)}); {_WAY_OUT[resource]}, or raise the limit"
+                )
+        self.give(resource, -amount)
+
+    def give(self, resource: Resource, amount: int = 1) -> None:
+        for _, held in self._scopes:
+            held[resource] -= amount
+
+    def take_memory(self, settings: Settings, size: int) -> None:
+        """Memory and the handle to it, both or neither."""
+        self.take(settings, "handles")
+        try:
+            self.take(settings, "memory", size)
+        except LimitExceeded:
+            self.give("handles")
+            raise
+
+    def give_memory(self, size: int) -> None:
+        self.give("handles")
+        self.give("memory", size)

@@ -1,0 +1,1 @@
+"""The tasks that a tile executes: runs, launches and transfers."""

@@ -1,0 +1,133 @@
+"""A Run message, checked and bound to memory. A repeated message reuses its plan and is not even parsed."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cotile_proto.errors import InvalidArgument
+from cotile_proto.ipc import packets
+from cotile_proto.tensors import checks, codec
+from cotile_proto.v1.tile_pb2 import Run
+from cotile_proto.v1.values_pb2 import Value
+from cotiled.drivers.base import Array, Call, Engine, HostValue
+from cotiled.tile.memory.allocator import View
+from cotiled.tile.ops.inputs import Staging
+from cotiled.tile.ops.outputs import Delivery, Destinations
+
+if TYPE_CHECKING:
+    from cotiled.tile.server.client import Client
+
+_NO_ROOM = np.empty(0, np.uint8)
+
+
+class Plan:
+    """Made under the tile's lock, so it touches no tensor's contents but strings; `feed` and `call` do."""
+
+    def __init__(self, client: Client, run: Run, arenas: codec.Arenas) -> None:
+        self.grant = grant = client.grant(run.model)
+        if grant.model.program:
+            raise InvalidArgument("this handle is a program's; launch its kernels")
+        self._inputs = inputs = {value.name: _read(client, value, arenas) for value in run.inputs}
+        if len(inputs) != len(run.inputs):
+            raise InvalidArgument("an input is given twice")
+        self.layout = layout = grant.layout(inputs, run.outputs, client.tile.settings)
+        #: The most that its scratch arrays can take.
+        self.footprint = layout.footprint
+        self.reads = [view for view in inputs.values() if isinstance(view, View)]
+        self.into = {value.name: client.view(value.tensor) for value in run.into}
+        checks.check_stays(grant.contract, layout.outputs, list(self.into), run.keep)
+        overlapping = self._check_targets()
+        room = codec.region_of(run.room, arenas) if run.room.arena else _NO_ROOM
+        if run.room.offset % packets.ALIGNMENT or any(_overlap(room, value) for value in inputs.values()):
+            raise InvalidArgument("the room for the outputs must be aligned to 64 bytes, and overlap no input")
+        self.delivery = Delivery(client, layout, Destinations(self.into, set(run.keep), run.room, room, overlapping))
+        self.buffers = [view.buffer for view in (*self.reads, *self.into.values())]
+        #: Strings and the items of sequences were copied when they were read, and would be stale.
+        self.repeatable = not (self.buffers or run.keep) and all(
+            isinstance(value, np.ndarray) and value.dtype != object for value in inputs.values()
+        )
+        #: While it is in use, the same message gets a plan of its own.
+        self.busy = False
+        self._staging: Staging | None = None
+        self._bound: tuple[Engine, Call] | None = None
+
+    def _check_targets(self) -> set[str]:
+        """Returns the outputs that overlap an input. They are written to scratch memory first."""
+        for name, view in self.into.items():
+            checks.check_type(f"the buffer for output {name!r}", self.grant.contract.outputs[name].type, view)
+            view.check_writable()
+            if name in self.layout.real:
+                checks.check_fit(name, self.layout.real[name], view, view.dense)
+        for (name, view), (other, rival) in itertools.combinations(self.into.items(), 2):
+            if view.buffer is rival.buffer and _share_elements(view.array(), rival.array()):
+                raise InvalidArgument(f"the buffers for outputs {name!r} and {other!r} overlap")
+        return {
+            name
+            for name, view in self.into.items()
+            if any(read.buffer is view.buffer and _overlap(read.array(), view.array()) for read in self.reads)
+        }
+
+    def feed(self) -> dict[str, HostValue]:
+        for view in self.reads:
+            view.check_unspoiled()
+        if self._staging is None:
+            self._staging = Staging(self._inputs, self.layout.padded, self.grant.padding.values)
+        self._staging.refresh()
+        return self._staging.feeds
+
+    def call(self, engine: Engine) -> Call:
+        """Feeds the inputs, and returns the call that is bound to them."""
+        feeds = self.feed()
+        if self._bound is None or self._bound[0] is not engine:
+            offers, piece = self.delivery.offers(), self.layout.piece
+            self._bound = (
+                engine,
+                _InPieces(engine, feeds, list(offers), piece) if piece else engine.prepare(feeds, offers),
+            )
+        return self._bound[1]
+
+    def stop(self) -> None:
+        if self._bound:
+            self._bound[1].stop()
+
+
+class _InPieces(Call):
+    """A batch beyond the largest bucket, as several runs of that bucket's size."""
+
+    def __init__(self, engine: Engine, feeds: Mapping[str, Any], outputs: list[str], rows: int) -> None:
+        total = len(next(iter(feeds.values())))
+        self._calls = [
+            engine.prepare({name: feed[start : start + rows] for name, feed in feeds.items()}, dict.fromkeys(outputs))
+            for start in range(0, total, rows)
+        ]
+
+    def run(self, wide: bool) -> list[HostValue]:
+        pieces: list[Any] = [call.run(wide) for call in self._calls]
+        return [np.concatenate(output) for output in zip(*pieces, strict=True)]
+
+    def stop(self) -> None:
+        for call in self._calls:
+            call.stop()
+
+
+def _read(client: Client, value: Value, arenas: codec.Arenas) -> Any:
+    if not value.HasField("tensor"):
+        return codec.read_value(value, lambda tensor: codec.read_tensor(tensor, arenas).copy())
+    if value.tensor.HasField("buffer"):
+        return client.view(value.tensor)
+    return codec.read_tensor(value.tensor, arenas)
+
+
+def _overlap(array: Array, value: object) -> bool:
+    return isinstance(value, np.ndarray) and np.may_share_memory(array, value)
+
+
+def _share_elements(one: Array, other: Array) -> bool:
+    try:
+        return np.shares_memory(one, other, max_work=10_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

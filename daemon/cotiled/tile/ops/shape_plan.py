@@ -1,0 +1,95 @@
+"""What follows from a run's shapes alone. It is worked out when they change, and kept."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cotile_proto.errors import InvalidArgument
+from cotile_proto.tensors import checks, codec, dtypes
+from cotile_proto.tensors.shapes import Contract, Shape
+from cotile_proto.text import listed
+from cotile_proto.v1 import internal_pb2
+from cotiled.config.settings import Settings
+from cotiled.tile.ops.model import Model, remember
+from cotiled.tile.ops.padding import Padding
+
+_LAYOUTS_KEPT = 256
+
+
+class Grant:
+    """A client's handle to a model, with the bounds, buckets and batching that the client asked for."""
+
+    def __init__(self, model: Model, order: internal_pb2.Grant) -> None:
+        self.model = model
+        named = {dim.name for port in model.record.signature.inputs for dim in port.shape if dim.name}
+        if unknown := set(order.options.bounds) - named - set(order.options.dims):
+            raise InvalidArgument(
+                f"bounds: the model has no dimension {listed(unknown)}; it has {listed(sorted(named))}"
+            )
+        self.contract = Contract(model.record.signature, order.options.bounds)
+        self.padding = Padding(model.record.signature, order.serving, order.options.bounds)
+        firsts = {port.shape[0].name for port in model.record.signature.inputs if port.shape}
+        #: The engine may have been compiled for the bounds, so a merged run keeps within them too.
+        self.most_rows = min(
+            (b.upper or 1 for dim, b in order.options.bounds.items() if dim in firsts), default=math.inf
+        )
+        self.batching = order.serving.batching
+        if self.batching and model.per_shape and not (self.padding.batch or model.not_merged):
+            self.batching = False
+            model.needs_buckets = True
+        self._layouts: dict[Hashable, Layout] = {}
+
+    def layout(self, inputs: Mapping[str, Any], outputs: Sequence[str], settings: Settings) -> "Layout":
+        try:
+            key = (*((name, value.dtype, value.shape) for name, value in inputs.items()), *outputs)
+        except AttributeError:  # A sequence, a map or an empty optional: each is checked afresh.
+            return Layout(self, inputs, outputs, settings)
+        return self._layouts.get(key) or remember(
+            self._layouts, key, Layout(self, inputs, outputs, settings), _LAYOUTS_KEPT
+        )
+
+
+class Layout:
+    def __init__(self, grant: Grant, inputs: Mapping[str, Any], outputs: Sequence[str], settings: Settings) -> None:
+        contract, padding, model = grant.contract, grant.padding, grant.model
+        shapes = checks.check_inputs(contract, inputs, outputs)
+        self.sizes = contract.check_shapes(shapes)
+        self.outputs = list(dict.fromkeys(outputs or contract.outputs))
+        #: The inputs as the engine gets them.
+        self.padded = padding.padded(shapes) if padding.buckets else shapes
+        self.footprint = sum(math.prod(shape) * inputs[name].dtype.itemsize for name, shape in self.padded.items())
+        codec.check_size("the inputs take", self.footprint, settings.max_request)
+        self.cuts = {name: cut for name in self.outputs if (cut := padding.cuts(name, self.sizes))}
+        self.dtypes: dict[str, np.dtype[Any]] = {}
+        #: The outputs whose shapes are known ahead: for the caller, and from the engine.
+        self.real: dict[str, Shape] = {}
+        self.made: dict[str, Shape] = {}
+        for name in self.outputs:
+            kind = dtypes.of_tensor_type(contract.outputs[name].type)
+            if kind and kind.number != dtypes.STRING:
+                self.dtypes[name] = dtypes.to_numpy(kind.number)
+                real, made = contract.exact(name, shapes), contract.exact(name, self.padded)
+                if real is not None and made is not None:
+                    self.real[name], self.made[name] = real, made
+        size = sum(math.prod(shape) * self.dtypes[name].itemsize for name, shape in self.made.items())
+        codec.check_size("the outputs would take", size, settings.max_request)
+        self.footprint += size
+
+        most = padding.buckets[padding.batch][-1] if padding.batch else 0
+        #: A batch beyond the largest bucket runs in pieces of this many rows.
+        self.piece = most if padding.batch and self.sizes[padding.batch] > most else 0
+        pieces = {name: (most, *shape[1:]) for name, shape in self.padded.items()}
+        self.variant = model.variant(pieces if self.piece else self.padded)
+        self.cost = model.cost((*self.padded.items(), *self.outputs))
+
+        #: Runs of one group can be merged along their first axis, on which this has `rows`.
+        self.group: Hashable = None
+        firsts = {shape[0] if shape else 0 for shape in shapes.values()}
+        self.rows = firsts.pop() if len(firsts) == 1 else 0
+        self.share = self.rows / min(settings.max_batch, most or settings.max_batch, grant.most_rows)
+        whole = len(shapes) == len(inputs) == len(model.record.signature.inputs)
+        if grant.batching and whole and 0 < self.share < 1:
+            rest = sorted((name, shape[1:]) for name, shape in self.padded.items())
+            self.group = (model.id, *rest, *self.outputs, *padding.buckets.get(padding.batch or "", ()))

@@ -1,0 +1,1 @@
+"""Decides when a task runs, and on which thread."""

@@ -1,0 +1,107 @@
+"""The worker's end of a socket. It never blocks."""
+
+import socket
+from collections import deque
+from collections.abc import Callable
+
+from cotile_proto.errors import Error, to_failure
+from cotile_proto.ipc import packets
+from cotile_proto.v1.service_pb2 import Reply
+from cotiled.tile.scheduling.loop import Crew
+
+#: Handles a message, whose descriptor it may use but not keep. Returns whether more may be waiting.
+Handler = Callable[["Channel", bytes, int | None], bool]
+
+
+class Channel:
+    """While the peer leaves replies unread, its requests are left unread too, so neither piles up."""
+
+    def __init__(
+        self, sock: socket.socket, crew: Crew, limit: int, handle: Handler, closed: Callable[["Channel"], object]
+    ) -> None:
+        self._socket, self._crew, self._limit = sock, crew, limit
+        self._handle, self._closed = handle, closed
+        self.backlog: deque[tuple[bytes, int | None]] = deque()
+        self._acknowledged: list[int] = []
+        self.open = True
+        crew.watch(sock.fileno(), self)
+
+    def on_ready(self, drain: bool) -> None:
+        if self.backlog:
+            self._send_backlog()
+            return
+        for _ in range(1024 if drain else 64):  # More than a socket holds; or a fair turn.
+            try:
+                message, fd = packets.receive(self._socket, self._limit, packets.NO_WAIT)
+            except BlockingIOError:
+                break
+            except (EOFError, OSError, Error):
+                self.close()
+                break
+            try:
+                more = self._handle(self, message, fd)
+            finally:
+                if fd is not None:
+                    packets.close(fd)
+            if not (more or drain) or self.backlog or not self.open:
+                break
+        if self._acknowledged:
+            self.flush()
+
+    def send(self, message: bytes, fd: int | None = None) -> None:
+        """Takes `fd` over."""
+        if self._acknowledged:
+            self.flush()
+        if self.backlog:
+            self.backlog.append((message, fd))
+        elif not self._try(message, fd):
+            self.backlog.append((message, fd))
+            self._crew.watch(self._socket.fileno(), self, writing=True)
+
+    def reply(self, reply: Reply, fd: int | None = None) -> None:
+        self.send(reply.SerializeToString(), fd)
+
+    def fail(self, request: int, error: BaseException) -> None:
+        self.reply(Reply(id=request, failure=to_failure(error)))
+
+    def acknowledge(self, request: int) -> None:
+        """Successes with no result share one reply, which goes at the next `flush` or `send`."""
+        if request:
+            self._acknowledged.append(request)
+
+    def flush(self) -> None:
+        if requests := self._acknowledged:
+            self._acknowledged = []
+            self.reply(Reply(id=requests[0], also=requests[1:]))
+
+    def confirm(self, request: int) -> None:
+        self.acknowledge(request)
+        self.flush()
+
+    def _try(self, message: bytes, fd: int | None) -> bool:
+        try:
+            if self.open:
+                packets.send(self._socket, message, fd, packets.NO_WAIT)
+        except BlockingIOError:
+            return False
+        except OSError:
+            # The end is noticed by reading, so that the sender is not torn down in mid-step.
+            self._socket.shutdown(socket.SHUT_RDWR)
+        if fd is not None:
+            packets.close(fd)
+        return True
+
+    def _send_backlog(self) -> None:
+        while self.backlog and self._try(*self.backlog[0]):
+            self.backlog.popleft()
+        if not self.backlog:
+            self._crew.watch(self._socket.fileno(), self)
+
+    def close(self) -> None:
+        if self.open:
+            self.open = False
+            self._crew.forget(self._socket.fileno())
+            self._socket.close()
+            packets.close(*(fd for _, fd in self.backlog))
+            self.backlog.clear()
+            self._closed(self)

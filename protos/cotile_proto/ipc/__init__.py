@@ -1,0 +1,1 @@
+"""Packets and shared memory between processes on one host."""

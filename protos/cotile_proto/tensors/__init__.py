@@ -1,0 +1,1 @@
+"""Tensors: their types, their shapes, their encoding, and the checks that both sides make."""

@@ -1,0 +1,45 @@
+"""The arithmetic of `cotile top`."""
+
+import io
+
+from rich.console import Console
+
+from cotile._api.reports import plain
+from cotile._cli.top import frame
+from cotile_proto.v1.status_pb2 import Status
+
+
+def report(at, requests, histogram=(), restarts=0, **more):
+    usage = {"requests": requests, "device_seconds": requests / 1000, "latency_seconds": requests / 500}
+    device = {"name": "tile", "usage": usage, "latency_histogram": histogram, "restarts": restarts}
+    return plain(Status(pid=1, uptime_seconds=at, devices=[device], **more))
+
+
+def lines(*arguments):
+    console = Console(file=io.StringIO(), width=80)
+    for part in frame(*arguments):
+        console.print(part, soft_wrap=isinstance(part, str))
+    return console.file.getvalue().splitlines()
+
+
+def device_row(before, now):
+    return next(line.split()[3:7] for line in lines(before, now) if line.startswith("tile"))
+
+
+def test_rates_are_of_the_interval_alone():
+    before, now = report(10, 100, [0] * 20 + [100]), report(12, 1100, [0] * 11 + [995, 5] + [0] * 7 + [100])
+    assert device_row(before, now) == ["500", "50%", "2.0ms", "<2.0ms"]
+
+
+def test_a_replaced_worker_gives_no_negative_rate():
+    assert device_row(report(10, 900), report(11, 100, restarts=1)) == ["100", "10%", "2.0ms", "-"]
+
+
+def test_a_crowd_fits_the_screen_with_the_busiest_first():
+    crowd = {
+        "clients": [{"id": n, "name": f"client-{n}", "usage": {"device_seconds": n}} for n in range(100)],
+        "models": [{"id": n, "label": f"model-{n}"} for n in range(30)],
+    }
+    shown = lines(report(1, 0), report(2, 0, **crowd), 24)
+    assert len(shown) == 24 and shown[-1].endswith("more")
+    assert next(line for line in shown if line.startswith("client-")).startswith("client-99")

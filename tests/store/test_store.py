@@ -1,0 +1,50 @@
+"""The store's bookkeeping, and putting a result in place, where a daemon cannot be made to hit the moment."""
+
+import pytest
+
+from cotile._api.compile import _move
+from cotile_proto import blobs
+from cotile_proto.errors import LimitExceeded
+from cotile_proto.v1.model_pb2 import Record
+from cotiled.config.settings import Settings
+from cotiled.store.cache import CompileCache
+from cotiled.store.models import ModelStore, Upload
+
+
+def test_uploads_that_begin_together_cannot_pass_max_store_together(tmp_path):
+    store, files = ModelStore(tmp_path), [bytes([number]) * 600 for number in range(2)]
+    first, second = (Upload(store, blobs.of_bytes(data), "user", Settings(max_store=1000)) for data in files)
+    for upload, data in zip((first, second), files, strict=True):
+        upload.write(0, data[:100])
+    first.write(100, files[0][100:500])
+    with pytest.raises(LimitExceeded, match="max_store"):
+        second.write(100, files[1][100:500])
+    with first.write(500, files[0][500:]) as lease:
+        assert (lease.folder / "data").read_bytes() == files[0]
+    first.close()
+    assert store.reserved == 0 and not list(tmp_path.glob("*/.work/*"))
+
+
+def test_a_new_entry_yields_to_a_sound_one_and_replaces_a_damaged_one(tmp_path):
+    cache = CompileCache(tmp_path)
+
+    def publish(text):
+        lease = cache.begin()
+        (lease.folder / "files" / "blob").write_text(text)
+        entry = cache.publish(lease, "abc", Record(), 1 << 20, False)
+        entry.close()
+        return entry.files / "blob"
+
+    assert publish("first").read_text() == publish("second").read_text() == "first"
+    publish("second").write_text("frist")
+    assert publish("third").read_text() == "third" and not list(tmp_path.glob("*/.work/*"))
+
+
+def test_earlier_output_comes_back_when_the_new_cannot_be_put_in_place(tmp_path):
+    (staged := tmp_path / "staged").mkdir()
+    (staged / "side.bin").write_text("new")
+    for name in ("model.onnx", "side.bin"):
+        (tmp_path / name).write_text("old")
+    with pytest.raises(FileNotFoundError):
+        _move(staged, tmp_path, Record(main="model.onnx", files={"model.onnx": {}, "side.bin": {}}))
+    assert [(tmp_path / name).read_text() for name in ("model.onnx", "side.bin")] == ["old", "old"]

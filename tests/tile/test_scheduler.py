@@ -1,0 +1,201 @@
+"""The scheduler against a simulated tile and clock."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cotile_proto.v1.tile_pb2 import HIGH, LOW, NORMAL
+from cotiled.tile.scheduling.scheduler import OVERDUE, Flow, Scheduler
+from cotiled.tile.scheduling.task import Cost
+
+
+@dataclass(eq=False)
+class Work:
+    flow: Flow
+    seconds: float = 0.001
+    arrived: float = 0.0
+    alone: bool = False
+    group: object = None
+    share: float = 1.0
+    lingers: bool = False
+    cost: Cost = field(default_factory=Cost)
+
+    def __post_init__(self):
+        self.cost.learn(self.seconds)
+
+
+@dataclass
+class Caller:
+    """Keeps `depth` requests outstanding, sending the next `pause` after each answer."""
+
+    seconds: float
+    depth: int = 1
+    priority: int = NORMAL
+    pause: float = 0.0001
+    begins: float = 0.0
+    alone: bool = False
+
+
+def simulate(callers, lanes=1, widens=False, seconds=10.0):
+    """Returns each caller's device time, and the longest that one of its requests waited."""
+    scheduler, flows = Scheduler(lanes, widens), [Flow(caller.priority) for caller in callers]
+    due = [(caller.begins, index) for index, caller in enumerate(callers) for _ in range(caller.depth)]
+    used, waited, ends, now = Counter(), Counter(), {}, 0.0
+    while now < seconds:
+        for turn in [turn for turn, end in ends.items() if end <= now]:
+            del ends[turn]
+            index = flows.index(turn.works[0].flow)
+            used[index] += scheduler.finish(turn, now)
+            due.append((now + callers[index].pause, index))
+        for when, index in [item for item in due if item[0] <= now]:
+            due.remove((when, index))
+            scheduler.add(Work(flows[index], callers[index].seconds, now, callers[index].alone), now)
+        while turn := scheduler.take(now):
+            work = turn.works[0]
+            index = flows.index(work.flow)
+            waited[index] = max(waited[index], now - work.arrived)
+            ends[turn] = now + work.seconds / turn.width
+            assert len(ends) <= lanes + (lanes > 1)
+            assert len(ends) == 1 or not any(running.alone for running in ends)
+        again = [scheduler.ask_again] if scheduler.ask_again else []
+        now = max(min([*ends.values(), *(when for when, _ in due), *again]), now + 1e-9)
+    return [used[index] for index in range(len(callers))], [waited[index] for index in range(len(callers))]
+
+
+@pytest.mark.parametrize(("lanes", "depth"), [(1, 1), (1, 16), (2, 16), (4, 16)])
+def test_callers_whose_requests_differ_tenfold_get_equal_time(lanes, depth):
+    cheap, dear = simulate([Caller(0.002, depth), Caller(0.02, depth)], lanes)[0]
+    assert cheap == pytest.approx(dear, rel=0.05)
+    assert cheap + dear > 9
+
+
+@pytest.mark.parametrize("lanes", [1, 2, 4])
+def test_a_deep_queue_delays_another_caller_by_at_most_one_run(lanes):
+    waited = simulate([Caller(0.05, 64), Caller(0.001, pause=0.013, begins=1)], lanes, widens=lanes > 1)[1]
+    assert 0 < waited[1] <= 0.05
+
+
+def test_priorities_weigh_eightfold_and_low_does_not_starve():
+    high, normal, low = simulate([Caller(0.002, 4, priority) for priority in (HIGH, NORMAL, LOW)])[0]
+    assert high / normal == pytest.approx(8, rel=0.1)
+    assert normal / low == pytest.approx(8, rel=0.1)
+
+
+def test_being_idle_saves_up_little():
+    waited = simulate([Caller(0.002, 2), Caller(0.002, 2, begins=8)])[1]
+    assert waited[0] < 0.1
+
+
+def started(scheduler, works, now=0.0):
+    for work in works:
+        scheduler.add(work, now)
+    return list(iter(lambda: scheduler.take(now), None))
+
+
+@pytest.mark.parametrize(("lanes", "starts"), [(1, False), (2, True)])
+def test_high_priority_starts_beside_long_runs_if_the_driver_allows(lanes, starts):
+    scheduler, busy = Scheduler(lanes, False), Flow(NORMAL)
+    assert len(started(scheduler, [Work(busy, 5) for _ in range(4)])) == lanes
+    assert not started(scheduler, [Work(Flow(NORMAL))], 0.01)
+    assert bool(started(scheduler, [Work(Flow(HIGH))], 0.02)) == starts
+
+
+def test_runs_that_go_on_and_on_do_not_shut_others_out():
+    scheduler, busy, other = Scheduler(2, False), Flow(NORMAL), Flow(NORMAL)
+    started(scheduler, [Work(busy) for _ in range(4)])
+    assert not started(scheduler, [Work(other)], 0.01)
+    assert scheduler.ask_again == OVERDUE
+    assert scheduler.take(OVERDUE).works[0].flow is other
+
+
+def test_a_lone_caller_gets_every_core_and_a_crowd_one_each():
+    scheduler = Scheduler(4, True)
+    [turn] = started(scheduler, [Work(Flow(NORMAL))])
+    assert turn.width == 4
+    assert not started(scheduler, [Work(Flow(NORMAL)) for _ in range(6)], 0.001)
+    scheduler.finish(turn, 0.002)
+    assert [turn.width for turn in started(scheduler, [], 0.002)] == [1] * 4
+
+
+def test_a_caller_is_lone_again_soon_after_the_crowd_has_gone():
+    scheduler = Scheduler(2, True)
+    for turn in started(scheduler, [Work(Flow(NORMAL)) for _ in range(2)]):
+        scheduler.finish(turn, 0.001)
+    assert started(scheduler, [Work(Flow(NORMAL))], 1.0)[0].width == 2
+
+
+def mergeable(group="a", share=0.1, arrived=0.0):
+    return Work(Flow(NORMAL), group=group, share=share, lingers=True, arrived=arrived)
+
+
+def test_waiting_work_of_one_group_merges_up_to_a_full_turn_and_a_lone_one_goes_at_once():
+    assert len(started(Scheduler(1, False), [mergeable()])) == 1
+    [turn] = started(Scheduler(1, False), [mergeable(share=0.25) for _ in range(6)] + [mergeable("b")])
+    assert [work.group for work in turn.works] == ["a"] * 4
+
+
+def test_a_crowd_is_merged_into_a_batch_for_each_lane():
+    assert [len(turn.works) for turn in started(Scheduler(2, True), [mergeable() for _ in range(8)])] == [4, 4]
+
+
+def after_a_merged_run(seconds):
+    scheduler = Scheduler(2, False)
+    first, _ = started(scheduler, [mergeable() for _ in range(8)])
+    scheduler.finish(first, seconds)
+    return scheduler
+
+
+def test_the_callers_of_a_merged_run_merge_again_though_they_come_back_one_by_one():
+    scheduler = after_a_merged_run(0.016)
+    sizes = [[len(turn.works) for turn in started(scheduler, [mergeable()], 0.016 + n * 0.0002)] for n in range(4)]
+    assert sizes == [[], [], [], [4]]
+
+
+@pytest.mark.parametrize(("seconds", "wait"), [(0.0016, 0.0001), (0.16, 0.002)])
+def test_they_are_waited_for_only_briefly(seconds, wait):
+    scheduler = after_a_merged_run(seconds)
+    assert not started(scheduler, [mergeable()], seconds)
+    assert scheduler.ask_again == pytest.approx(seconds + wait)
+    assert scheduler.take(scheduler.ask_again)
+
+
+def test_other_work_urgent_work_and_a_full_batch_do_not_wait_for_them():
+    for work in (mergeable("b"), Work(Flow(NORMAL)), Work(Flow(HIGH), group="a", share=0.1), mergeable(share=0.6)):
+        assert started(after_a_merged_run(0.016), [work], 0.016)
+
+
+def test_the_optional_wait_ends_on_time_or_when_the_batch_is_full():
+    scheduler = Scheduler(1, False, batch_wait=0.005)
+    assert not started(scheduler, [mergeable(share=0.4)])
+    assert scheduler.ask_again == 0.005
+    assert not started(scheduler, [mergeable(share=0.4, arrived=0.001)], 0.001)
+    assert len(scheduler.take(0.005).works) == 2
+    assert len(started(Scheduler(1, False, batch_wait=9), [mergeable(share=0.5), mergeable(share=0.5)])) == 1
+
+
+def test_removed_work_never_starts():
+    scheduler, flow = Scheduler(1, False), Flow(NORMAL)
+    works = [Work(flow), Work(flow)]
+    for work in works:
+        scheduler.add(work, 0)
+    scheduler.remove(works[0])
+    assert [turn.works for turn in started(scheduler, [])] == [[works[1]]]
+    assert not scheduler.waiting()
+
+
+CALLERS = st.builds(
+    Caller,
+    seconds=st.sampled_from([0.003, 0.01, 0.04]),
+    depth=st.integers(1, 6),
+    priority=st.sampled_from([HIGH, NORMAL, LOW]),
+    pause=st.sampled_from([0.0001, 0.01]),
+    alone=st.booleans(),
+)
+
+
+@given(st.lists(CALLERS, min_size=1, max_size=5), st.integers(1, 4), st.booleans())
+def test_any_mix_keeps_to_the_lanes_and_serves_everyone(callers, lanes, widens):
+    assert all(simulate(callers, lanes, widens, seconds=1.0)[0])
