@@ -9,7 +9,7 @@ import socket
 import sys
 
 from cotile_proto.ipc import packets
-from cotile_proto.v1.internal_pb2 import Order, Report
+from cotile_proto.v1.internal_pb2 import Command, Response
 from cotiled import installation, logs
 from cotiled.config.settings import Settings
 
@@ -32,7 +32,7 @@ def _die_with_the_front() -> None:
         sys.exit(1)
 
 
-def start(process: str) -> tuple[socket.socket, Order, Settings]:
+def start(process: str) -> tuple[socket.socket, Command, Settings]:
     """Returns the socket to the front, and its first order."""
     _die_with_the_front()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core file would hold every client's tensors.
@@ -41,11 +41,11 @@ def start(process: str) -> tuple[socket.socket, Order, Settings]:
     os.dup2(1, 2)
     front = packets.adopt(int(sys.argv[1]))
     front.set_inheritable(False)
-    packets.send(front, Report(installation=installation.stamp()).SerializeToString())
+    packets.send(front, Response(installation=installation.stamp()).SerializeToString())
     try:
-        order = Order.FromString(packets.receive(front)[0])
+        command = Command.FromString(packets.receive(front)[0])
     except EOFError:
         sys.exit(0)
-    settings = Settings.from_json(order.settings)
+    settings = Settings.from_json(command.settings)
     logs.configure(settings, process)
-    return front, order, settings
+    return front, command, settings

@@ -108,12 +108,12 @@ def check_module(settings: Settings, *, uploaded: bool, generator_id: int, uses_
         raise PolicyError("LTS drivers cannot compile bfloat16 in kernels; compute in float or half")
 
 
-def runs_alone(settings: Settings, asked: bool) -> bool:
+def runs_exclusively(settings: Settings, asked: bool) -> bool:
     """5. Work reaches the scheduler only when the events that it waits for have ended: no deadlock."""
     return asked or settings.sync_each_submission
 
 
-def rivals(settings: Settings, device: Device, others: Iterable[Device]) -> list[Device]:
+def conflicting_devices(settings: Settings, device: Device, others: Iterable[Device]) -> list[Device]:
     """6. Those of `others` that may not have a worker while `device` has one."""
     if not (settings.lts or settings.sync_each_submission):
         return []

@@ -43,7 +43,7 @@ def _main_of(folder: Path) -> Path:
     raise NotFound(f"the folder {str(folder)!r} holds neither {MODEL} nor a package's sound {MANIFEST}")
 
 
-class Origin:
+class ModelSource:
     """Its `source` pins the contents as they were first read. It can be pickled."""
 
     def __init__(self, given: PathOrBytes, label: str = "(bytes)") -> None:

@@ -2,7 +2,7 @@ import pytest
 
 from cotile_proto.v1.model_pb2 import Device
 from cotiled.config.settings import Settings
-from cotiled.policies import rivals
+from cotiled.policies import conflicting_devices
 
 INTEL, NVIDIA = 0x8086, 0x10DE
 
@@ -27,6 +27,6 @@ def gpu(name, location="", vendor=INTEL):
 )
 def test_under_either_policy_one_driver_holds_a_gpu_tile(one, other, clash):
     for settings in (Settings(lts=True), Settings(sync_each_submission=True)):
-        assert rivals(settings, one, [one, other]) == [other] * clash
-        assert rivals(settings, other, [one, other]) == [one] * clash
-    assert not rivals(Settings(), one, [other])
+        assert conflicting_devices(settings, one, [one, other]) == [other] * clash
+        assert conflicting_devices(settings, other, [one, other]) == [one] * clash
+    assert not conflicting_devices(Settings(), one, [other])

@@ -20,7 +20,7 @@ class Work:
     alone: bool = False
     group: object = None
     share: float = 1.0
-    lingers: bool = False
+    batchable: bool = False
     cost: Cost = field(default_factory=Cost)
 
     def __post_init__(self):
@@ -45,19 +45,19 @@ def simulate(callers, lanes=1, widens=False, seconds=10.0):
     due = [(caller.begins, index) for index, caller in enumerate(callers) for _ in range(caller.depth)]
     used, waited, ends, now = Counter(), Counter(), {}, 0.0
     while now < seconds:
-        for turn in [turn for turn, end in ends.items() if end <= now]:
-            del ends[turn]
-            index = flows.index(turn.works[0].flow)
-            used[index] += scheduler.finish(turn, now)
+        for dispatch in [dispatch for dispatch, end in ends.items() if end <= now]:
+            del ends[dispatch]
+            index = flows.index(dispatch.works[0].flow)
+            used[index] += scheduler.finish(dispatch, now)
             due.append((now + callers[index].pause, index))
         for when, index in [item for item in due if item[0] <= now]:
             due.remove((when, index))
             scheduler.add(Work(flows[index], callers[index].seconds, now, callers[index].alone), now)
-        while turn := scheduler.take(now):
-            work = turn.works[0]
+        while dispatch := scheduler.take(now):
+            work = dispatch.works[0]
             index = flows.index(work.flow)
             waited[index] = max(waited[index], now - work.arrived)
-            ends[turn] = now + work.seconds / turn.width
+            ends[dispatch] = now + work.seconds / dispatch.width
             assert len(ends) <= lanes + (lanes > 1)
             assert len(ends) == 1 or not any(running.alone for running in ends)
         again = [scheduler.ask_again] if scheduler.ask_again else []
@@ -113,32 +113,32 @@ def test_runs_that_go_on_and_on_do_not_shut_others_out():
 
 def test_a_lone_caller_gets_every_core_and_a_crowd_one_each():
     scheduler = Scheduler(4, True)
-    [turn] = started(scheduler, [Work(Flow(NORMAL))])
-    assert turn.width == 4
+    [dispatch] = started(scheduler, [Work(Flow(NORMAL))])
+    assert dispatch.width == 4
     assert not started(scheduler, [Work(Flow(NORMAL)) for _ in range(6)], 0.001)
-    scheduler.finish(turn, 0.002)
-    assert [turn.width for turn in started(scheduler, [], 0.002)] == [1] * 4
+    scheduler.finish(dispatch, 0.002)
+    assert [dispatch.width for dispatch in started(scheduler, [], 0.002)] == [1] * 4
 
 
 def test_a_caller_is_lone_again_soon_after_the_crowd_has_gone():
     scheduler = Scheduler(2, True)
-    for turn in started(scheduler, [Work(Flow(NORMAL)) for _ in range(2)]):
-        scheduler.finish(turn, 0.001)
+    for dispatch in started(scheduler, [Work(Flow(NORMAL)) for _ in range(2)]):
+        scheduler.finish(dispatch, 0.001)
     assert started(scheduler, [Work(Flow(NORMAL))], 1.0)[0].width == 2
 
 
 def mergeable(group="a", share=0.1, arrived=0.0):
-    return Work(Flow(NORMAL), group=group, share=share, lingers=True, arrived=arrived)
+    return Work(Flow(NORMAL), group=group, share=share, batchable=True, arrived=arrived)
 
 
 def test_waiting_work_of_one_group_merges_up_to_a_full_turn_and_a_lone_one_goes_at_once():
     assert len(started(Scheduler(1, False), [mergeable()])) == 1
-    [turn] = started(Scheduler(1, False), [mergeable(share=0.25) for _ in range(6)] + [mergeable("b")])
-    assert [work.group for work in turn.works] == ["a"] * 4
+    [dispatch] = started(Scheduler(1, False), [mergeable(share=0.25) for _ in range(6)] + [mergeable("b")])
+    assert [work.group for work in dispatch.works] == ["a"] * 4
 
 
 def test_a_crowd_is_merged_into_a_batch_for_each_lane():
-    assert [len(turn.works) for turn in started(Scheduler(2, True), [mergeable() for _ in range(8)])] == [4, 4]
+    assert [len(dispatch.works) for dispatch in started(Scheduler(2, True), [mergeable() for _ in range(8)])] == [4, 4]
 
 
 def after_a_merged_run(seconds):
@@ -150,7 +150,9 @@ def after_a_merged_run(seconds):
 
 def test_the_callers_of_a_merged_run_merge_again_though_they_come_back_one_by_one():
     scheduler = after_a_merged_run(0.016)
-    sizes = [[len(turn.works) for turn in started(scheduler, [mergeable()], 0.016 + n * 0.0002)] for n in range(4)]
+    sizes = [
+        [len(dispatch.works) for dispatch in started(scheduler, [mergeable()], 0.016 + n * 0.0002)] for n in range(4)
+    ]
     assert sizes == [[], [], [], [4]]
 
 
@@ -182,7 +184,7 @@ def test_removed_work_never_starts():
     for work in works:
         scheduler.add(work, 0)
     scheduler.remove(works[0])
-    assert [turn.works for turn in started(scheduler, [])] == [[works[1]]]
+    assert [dispatch.works for dispatch in started(scheduler, [])] == [[works[1]]]
     assert not scheduler.waiting()
 
 

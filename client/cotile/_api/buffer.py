@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from cotile._transport.calls import Deadline, Pending
-from cotile._transport.link import Tile
+from cotile._transport.link import WorkerConnection
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.tensors import checks, codec, dtypes
 from cotile_proto.v1 import tile_pb2 as pb
@@ -49,7 +49,7 @@ def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 class _Allocation:
     """Shared by a buffer and its views, and freed when the last has gone."""
 
-    def __init__(self, tile: Tile, handle: int, size: int) -> None:
+    def __init__(self, tile: WorkerConnection, handle: int, size: int) -> None:
         self.tile, self.handle, self.size = tile, handle, size
         self.collect = weakref.finalize(self, tile.calls.post, Request(free=pb.Free(buffer=handle)))
         self.collect.atexit = False
@@ -80,7 +80,7 @@ class Buffer:
         self._strides, self._dense = strides, strides is None or checks.is_dense(shape, strides)
 
     @classmethod
-    def _adopt(cls, tile: Tile, handle: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Self:
+    def _adopt(cls, tile: WorkerConnection, handle: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Self:
         return cls(_Allocation(tile, handle, math.prod(shape) * dtype.itemsize), shape, dtype, None, 0)
 
     @property
@@ -184,7 +184,7 @@ class Buffer:
         calls = allocation.tile.calls
         return None if calls.lost else calls.start(Request(free=pb.Free(buffer=allocation.handle)))
 
-    def _check(self, tile: Tile) -> int:
+    def _check(self, tile: WorkerConnection) -> int:
         """Returns the handle, if it may be used on that tile."""
         allocation = self._allocation
         if not allocation.collect.alive:

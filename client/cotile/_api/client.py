@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from cotile._api.buffer import Buffer, element_dtype, shape_of
 from cotile._api.compile import CompileResult, compile_to
-from cotile._api.handle import Held
+from cotile._api.handle import ModelHandle
 from cotile._api.model import Model
 from cotile._api.program import Program
 from cotile._api.queue import Queue
@@ -19,10 +19,10 @@ from cotile._api.reports import plain
 from cotile._discovery import options
 from cotile._transport.calls import Deadline, Pending
 from cotile._transport.connection import Connection
-from cotile._transport.link import Tile
+from cotile._transport.link import WorkerConnection
 from cotile_proto import options as option_messages
 from cotile_proto.errors import InvalidArgument
-from cotile_proto.model_source import Origin, PathOrBytes
+from cotile_proto.model_source import ModelSource, PathOrBytes
 from cotile_proto.text import parse_bool
 from cotile_proto.v1 import service_pb2 as pb
 from cotile_proto.v1.service_pb2 import Reply, Request
@@ -31,7 +31,7 @@ from cotile_proto.v1.tile_pb2 import Allocate, CreateQueue
 StrPath = str | os.PathLike[str]
 T = TypeVar("T")
 #: A request that the worker answers with a handle, and what gives that handle an owner.
-Making = tuple[Request, Callable[[Tile, int], T]]
+Making = tuple[Request, Callable[[WorkerConnection, int], T]]
 
 
 def connect(
@@ -58,7 +58,7 @@ def connect(
     return open_client(options.resolve(locals()))
 
 
-def open_client(target: options.Target) -> "Client":
+def open_client(target: options.ConnectOptions) -> "Client":
     client = Client(Connection(target))
     try:
         client._connection.link()
@@ -70,12 +70,12 @@ def open_client(target: options.Target) -> "Client":
     return client
 
 
-def start_making(tile: Tile, request: Request) -> Pending:
+def start_making(tile: WorkerConnection, request: Request) -> Pending:
     """An allocation may wait its turn on the tile, and so takes a credit."""
     return tile.calls.submit(request.SerializeToString()) if request.HasField("allocate") else tile.calls.start(request)
 
 
-def discard(pending: Pending, tile: Tile, adopt: Callable[[Tile, int], object]) -> None:
+def discard(pending: Pending, tile: WorkerConnection, adopt: Callable[[WorkerConnection, int], object]) -> None:
     """The caller has gone. Should the handle come all the same, it gets an owner that frees it at once."""
     pending.when_done(lambda: pending.error or adopt(tile, pending.reply.handle.handle))
 
@@ -123,7 +123,7 @@ class Client:
         request.options.CopyFrom(compile_options)
         request.serving.CopyFrom(how)
         level = self._priority(priority)
-        return Model(self._hold(Origin(path_or_bytes), request), level)
+        return Model(self._hold(ModelSource(path_or_bytes), request), level)
 
     def model(self, name: str, *, priority: str | None = None) -> Model:
         """Opens a named model. When another takes the name, this follows it."""
@@ -140,7 +140,7 @@ class Client:
         """Builds OpenCL C, with compiler `options` such as "-DTILE=16", or takes SPIR-V."""
         request = pb.LoadRequest(program=True)
         request.options.build_options = options
-        origin = Origin(source.encode(errors="replace") if isinstance(source, str) else source, "(program)")
+        origin = ModelSource(source.encode(errors="replace") if isinstance(source, str) else source, "(program)")
         return Program(self._hold(origin, request))
 
     def compile(
@@ -216,7 +216,7 @@ class Client:
     def _priority(self, word: str | None) -> int:
         return self._connection.target.priority if word is None else options.priority_of(word)
 
-    def _tile(self) -> Tile:
+    def _tile(self) -> WorkerConnection:
         return self._connection.persist(self._connection.tile)[1]
 
     def _ask(self, request: Request) -> Reply:
@@ -236,7 +236,7 @@ class Client:
             lambda tile, handle: Queue(self._connection, tile, handle, batched=create.batched),
         )
 
-    def _make(self, request: Request, adopt: Callable[[Tile, int], T]) -> T:
+    def _make(self, request: Request, adopt: Callable[[WorkerConnection, int], T]) -> T:
         def make() -> T:
             tile = self._connection.tile()[1]
             pending = start_making(tile, request)
@@ -248,8 +248,8 @@ class Client:
 
         return self._connection.persist(make)
 
-    def _hold(self, origin: Origin | None, request: pb.LoadRequest) -> Held:
-        held = Held(self._connection, origin, request.SerializeToString())
+    def _hold(self, origin: ModelSource | None, request: pb.LoadRequest) -> ModelHandle:
+        held = ModelHandle(self._connection, origin, request.SerializeToString())
         deadline = self._deadline(None)
         self._connection.persist(lambda: held.ready(deadline), deadline)
         held.load()

@@ -15,7 +15,7 @@ from cotile._transport.connection import Connection
 from cotile._transport.link import Link
 from cotile_proto import blobs, layout, options
 from cotile_proto.errors import Error, InvalidArgument, StorageError
-from cotile_proto.model_source import Origin, PathOrBytes
+from cotile_proto.model_source import ModelSource, PathOrBytes
 from cotile_proto.v1.model_pb2 import CompileOptions, Record
 from cotile_proto.v1.service_pb2 import Compiled, CompileRequest, FetchRequest, Request
 
@@ -55,7 +55,7 @@ def compile_to(
         raise InvalidArgument(f"a target is text such as 'ort:qnn', not one of {targets!r}")
     if not isinstance(sizes, Sequence):
         raise InvalidArgument(f"dims: expected sizes by name, or a list of such, not {sizes!r}")
-    origins = [Origin(model) for model in models]
+    origins = [ModelSource(model) for model in models]
     units = [(origin, options.compile_options({"dims": dims}).dims) for origin in origins for dims in sizes]
     with _writing(output):
         output = output.absolute()
@@ -105,7 +105,7 @@ def _writing(output: Path) -> Iterator[None]:
         raise StorageError(f"{str(output)!r} cannot be written: {error.strerror}") from None
 
 
-def _check_room(output: Path, record: Record, origins: Sequence[Origin], keep_existing: bool) -> None:
+def _check_room(output: Path, record: Record, origins: Sequence[ModelSource], keep_existing: bool) -> None:
     sources = {path.resolve() for origin in origins for path in origin.paths()}
     for name in record.files:
         path = output / blobs.inner_name(name)

@@ -10,22 +10,22 @@ from cotile._api.progress import Display
 from cotile._api.upload import negotiate
 from cotile._transport.calls import NEVER, Deadline
 from cotile._transport.connection import Connection
-from cotile._transport.link import Form, Link, Tile
+from cotile._transport.link import Link, ModelInfo, WorkerConnection
 from cotile_proto.errors import InvalidArgument
-from cotile_proto.model_source import Origin
+from cotile_proto.model_source import ModelSource
 from cotile_proto.tensors.shapes import Contract
 from cotile_proto.v1.service_pb2 import Loaded, LoadRequest, Release, Request
 
 
-class Held:
+class ModelHandle:
     """Pinned to the origin's digests. With no origin, it follows the name in `request`."""
 
-    def __init__(self, connection: Connection, origin: Origin | None, request: bytes, loaded: bytes = b"") -> None:
+    def __init__(self, connection: Connection, origin: ModelSource | None, request: bytes, loaded: bytes = b"") -> None:
         self.connection, self._origin = connection, origin
         self._request = LoadRequest.FromString(request)
         self.handle = self._request.handle = next(connection.numbers)
         #: The tile that has it now.
-        self.tile: Tile | None = None
+        self.tile: WorkerConnection | None = None
         self.closed = False
         self._locks: dict[int, threading.RLock] = {}
         self._links: list[Link] = []
@@ -36,11 +36,16 @@ class Held:
             connection.followers[self.handle] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Held, (self.connection, self._origin, self._request.SerializeToString(), self.loaded.SerializeToString())
+        return ModelHandle, (
+            self.connection,
+            self._origin,
+            self._request.SerializeToString(),
+            self.loaded.SerializeToString(),
+        )
 
     def replaced(self, loaded: Loaded) -> None:
         self.loaded = loaded
-        self.form = Form(self.handle, Contract(loaded.record.signature, loaded.record.options.bounds))
+        self.form = ModelInfo(self.handle, Contract(loaded.record.signature, loaded.record.options.bounds))
 
     def load(self) -> None:
         """For the first time."""
@@ -50,11 +55,11 @@ class Held:
         for warning in self.loaded.record.warnings:
             warnings.warn(f"cotile: {warning}", RuntimeWarning, stacklevel=4)
 
-    def ready(self, deadline: Deadline = NEVER) -> Tile:
+    def ready(self, deadline: Deadline = NEVER) -> WorkerConnection:
         """The present tile, with this loaded on it. It tries once."""
         lock = self._locks.get(pid := os.getpid()) or self._locks.setdefault(pid, threading.RLock())
 
-        def loaded_tile() -> Tile:
+        def loaded_tile() -> WorkerConnection:
             if self.closed:
                 raise InvalidArgument("the model is closed")
             link, tile = self.connection.tile(deadline, "" if self._origin else self._request.name)
@@ -69,7 +74,7 @@ class Held:
 
         return deadline.holding(lock, loaded_tile)
 
-    def on(self, tile: Tile) -> None:
+    def on(self, tile: WorkerConnection) -> None:
         """Makes sure that it is loaded where a queue lives."""
         if self.tile is not tile:
             self.ready()

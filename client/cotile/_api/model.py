@@ -6,11 +6,11 @@ from typing import Any, Self
 
 from cotile._api import tensors
 from cotile._api.buffer import Buffer
-from cotile._api.handle import Held
+from cotile._api.handle import ModelHandle
 from cotile._api.metadata import ModelMetadata, NodeArg, model_metadata, node_args
 from cotile._transport.calls import NEVER, Deadline
 from cotile._transport.connection import Patience
-from cotile._transport.link import Terms, Tile
+from cotile._transport.link import RunSpec, WorkerConnection
 from cotile_proto import options
 from cotile_proto.errors import DeviceLost, Error, InvalidArgument, Unavailable
 
@@ -18,48 +18,48 @@ from cotile_proto.errors import DeviceLost, Error, InvalidArgument, Unavailable
 class Model:
     """From `Client.load` or `Client.model`. It is safe from many threads, across a fork, and in a pickle."""
 
-    def __init__(self, held: Held, priority: int) -> None:
-        self._held, self._priority = held, priority
-        self._usual: tuple[Iterable[str] | None, Terms | None] = None, None
+    def __init__(self, held: ModelHandle, priority: int) -> None:
+        self._handle, self._priority = held, priority
+        self._usual: tuple[Iterable[str] | None, RunSpec | None] = None, None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._held, self._priority)
+        return Model, (self._handle, self._priority)
 
     @property
     def inputs(self) -> list[NodeArg]:
-        return node_args(self._held.loaded.record.signature.inputs)
+        return node_args(self._handle.loaded.record.signature.inputs)
 
     @property
     def outputs(self) -> list[NodeArg]:
-        return node_args(self._held.loaded.record.signature.outputs)
+        return node_args(self._handle.loaded.record.signature.outputs)
 
     @property
     def initializers(self) -> list[NodeArg]:
         """The initializers that a run may override."""
-        return node_args(self._held.loaded.record.signature.initializers)
+        return node_args(self._handle.loaded.record.signature.initializers)
 
     @property
     def metadata(self) -> ModelMetadata:
-        return model_metadata(self._held.loaded.record.signature.metadata)
+        return model_metadata(self._handle.loaded.record.signature.metadata)
 
     @property
     def device(self) -> str:
-        return self._held.loaded.device
+        return self._handle.loaded.device
 
     @property
     def digest(self) -> str:
         """The BLAKE3 of the model's file."""
-        return self._held.loaded.digest
+        return self._handle.loaded.digest
 
     @property
     def precision(self) -> str:
         """What the device computes in, where its driver chooses: "f32", "f16" or "bf16". Otherwise empty."""
-        return self._held.loaded.record.precision
+        return self._handle.loaded.record.precision
 
     @property
     def placement(self) -> dict[str, list[str]]:
         """The nodes that each provider took."""
-        return {part.provider: list(part.nodes) for part in self._held.loaded.record.placement}
+        return {part.provider: list(part.nodes) for part in self._handle.loaded.record.placement}
 
     def run(
         self,
@@ -73,7 +73,7 @@ class Model:
 
         If the worker or the daemon is lost, the run is tried again, unless an input lived on the device.
         """
-        held = self._held
+        held = self._handle
         deadline = NEVER if timeout is None else Deadline(timeout)
         terms = self._terms(outputs, timeout, keep)
         tile, loss = held.tile, None
@@ -90,15 +90,15 @@ class Model:
             except (DeviceLost, Unavailable) as error:
                 loss = error
 
-    def _terms(self, outputs: Iterable[str] | None, timeout: float | None, keep: Iterable[str]) -> Terms:
+    def _terms(self, outputs: Iterable[str] | None, timeout: float | None, keep: Iterable[str]) -> RunSpec:
         """The same object as last time, where that will do: a lane knows a repeated run by it."""
-        held, (asked, terms) = self._held, self._usual
+        held, (asked, terms) = self._handle, self._usual
         plain = timeout is None and not keep and not held.connection.alone
         if plain and terms and terms.form is held.form and type(outputs) is type(asked) and outputs == asked:
             return terms
         wanted, kept = tensors.names(outputs) if outputs else (), tensors.names(keep) if keep else ()
         seconds = 0.0 if timeout is None or timeout > 1e6 else timeout or 1e-9
-        terms = Terms(held.form, wanted, kept, self._priority, seconds, bool(held.connection.alone))
+        terms = RunSpec(held.form, wanted, kept, self._priority, seconds, bool(held.connection.alone))
         if plain and (outputs is None or type(outputs) in (list, tuple)):
             self._usual = copy.copy(outputs), terms
         return terms
@@ -111,11 +111,11 @@ class Model:
             name: tuple(options.integer(f"the shape of {name!r}", size) for size in shape)
             for name, shape in shapes.items()
         }
-        return self._held.form.contract.output_shapes(given)
+        return self._handle.form.contract.output_shapes(given)
 
     def close(self) -> None:
         """Gives this client's reference back, as garbage collection would."""
-        self._held.close()
+        self._handle.close()
 
     def __enter__(self) -> Self:
         return self
@@ -130,13 +130,13 @@ class Model:
 class Retry:
     """Gets a plain run going again after a loss."""
 
-    def __init__(self, held: Held, inputs: Mapping[str, Any], deadline: Deadline) -> None:
-        self._held, self._inputs, self._deadline = held, inputs, deadline
+    def __init__(self, held: ModelHandle, inputs: Mapping[str, Any], deadline: Deadline) -> None:
+        self._handle, self._inputs, self._deadline = held, inputs, deadline
         self._patience = Patience(held.connection.target.reconnect, deadline)
 
-    def prepare(self, terms: Terms, loss: Error | None) -> tuple[Tile, Terms]:
+    def prepare(self, terms: RunSpec, loss: Error | None) -> tuple[WorkerConnection, RunSpec]:
         """`loss` is what the last try ended in. Waits for a tile that has the model, or raises."""
-        held, connection = self._held, self._held.connection
+        held, connection = self._handle, self._handle.connection
         if loss:
             if any(isinstance(value, Buffer) for value in self._inputs.values()):
                 raise loss

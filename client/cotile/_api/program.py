@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from cotile._api.buffer import Buffer
-from cotile._api.handle import Held
-from cotile._transport.link import Tile
+from cotile._api.handle import ModelHandle
+from cotile._transport.link import WorkerConnection
 from cotile_proto import options
 from cotile_proto.errors import InvalidArgument, NotFound
 from cotile_proto.tensors import checks
@@ -27,15 +27,15 @@ class LocalMemory:
 class Kernel:
     """From `program[name]`."""
 
-    def __init__(self, held: Held, signature: model_pb2.Kernel) -> None:
-        self._held, self._signature = held, signature
+    def __init__(self, held: ModelHandle, signature: model_pb2.Kernel) -> None:
+        self._handle, self._signature = held, signature
         self.name = signature.name
 
     def __repr__(self) -> str:
         return f"<cotile.Kernel {self.name}>"
 
-    def _launch(self, tile: Tile, wide: Any, local: Any, arguments: Sequence[Any]) -> Launch:
-        launch = Launch(program=self._held.handle, kernel=self.name)
+    def _launch(self, tile: WorkerConnection, wide: Any, local: Any, arguments: Sequence[Any]) -> Launch:
+        launch = Launch(program=self._handle.handle, kernel=self.name)
         launch.global_range.extend(_sizes("the global range", wide))
         launch.local_range.extend(() if local is None else _sizes("the local range", local))
         parameters = self._signature.parameters
@@ -48,13 +48,13 @@ class Kernel:
 class Program:
     """From `Client.build`."""
 
-    def __init__(self, held: Held) -> None:
-        self._held = held
+    def __init__(self, held: ModelHandle) -> None:
+        self._handle = held
         self._kernels = {kernel.name: Kernel(held, kernel) for kernel in held.loaded.record.kernels}
 
     @property
     def spirv(self) -> bytes:
-        return self._held.loaded.spirv
+        return self._handle.loaded.spirv
 
     @property
     def kernels(self) -> list[str]:
@@ -67,10 +67,10 @@ class Program:
 
     def close(self) -> None:
         """Gives this client's reference back, as garbage collection would."""
-        self._held.close()
+        self._handle.close()
 
 
-def fingerprint(arguments: Sequence[Any], tile: Tile) -> list[tuple[object, ...]]:
+def fingerprint(arguments: Sequence[Any], tile: WorkerConnection) -> list[tuple[object, ...]]:
     """Equal for arguments that make the same message."""
     return [
         (argument._check(tile), argument.offset, argument.shape, argument.strides)
@@ -84,7 +84,9 @@ def _sizes(what: str, given: Any) -> list[int]:
     return [options.integer(what, size, 1) for size in (given if np.ndim(given) else [given])]
 
 
-def _write(message: Launch.Argument, given: Any, parameter: model_pb2.Kernel.Parameter | None, tile: Tile) -> None:
+def _write(
+    message: Launch.Argument, given: Any, parameter: model_pb2.Kernel.Parameter | None, tile: WorkerConnection
+) -> None:
     if isinstance(given, Buffer):
         if given.offset or not given._dense:
             raise InvalidArgument("a kernel takes a whole buffer, not a view; pass the offset as an argument")

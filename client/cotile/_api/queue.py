@@ -14,7 +14,7 @@ from cotile._api.model import Model
 from cotile._api.program import Kernel, fingerprint
 from cotile._transport.calls import Deadline, Pending
 from cotile._transport.connection import Connection
-from cotile._transport.link import Tile
+from cotile._transport.link import WorkerConnection
 from cotile_proto.errors import Cancelled, DependencyFailed, DeviceLost, InvalidArgument, Timeout
 from cotile_proto.tensors import checks
 from cotile_proto.v1 import tile_pb2 as pb
@@ -28,7 +28,7 @@ _SWEEP = 64
 class Queue:
     """From `Client.queue`. Submitting returns at once, unless the client has used up its credits."""
 
-    def __init__(self, connection: Connection, tile: Tile, handle: int, *, batched: bool) -> None:
+    def __init__(self, connection: Connection, tile: WorkerConnection, handle: int, *, batched: bool) -> None:
         self._connection, self._tile, self._handle = connection, tile, handle
         self._flush_request = Request(flush=pb.Flush(queue=handle))
         #: What waiting does first. It must not keep the queue alive.
@@ -61,10 +61,10 @@ class Queue:
         if not isinstance(into, Mapping | None):
             raise InvalidArgument(f"`into` is a mapping from an output's name to a Buffer, not a {type(into).__name__}")
         tile, into = self._open(), dict(into or {})
-        if not isinstance(model, Model) or model._held.connection is not self._connection:
+        if not isinstance(model, Model) or model._handle.connection is not self._connection:
             raise InvalidArgument("the model is not one that this queue's client loaded")
-        model._held.on(tile)
-        form = model._held.form
+        model._handle.on(tile)
+        form = model._handle.form
         contract, wanted, kept = form.contract, tensors.names(outputs or ()), tensors.names(keep)
         values, shapes = tensors.checked_inputs(contract, inputs, wanted, tile)
         checks.check_stays(contract, wanted or list(contract.outputs), list(into), kept)
@@ -99,13 +99,13 @@ class Queue:
     ) -> Event:
         """Ranges are in OpenCL's order. Arguments are Buffers, numbers and LocalMemory."""
         tile = self._open()
-        if not isinstance(kernel, Kernel) or kernel._held.connection is not self._connection:
+        if not isinstance(kernel, Kernel) or kernel._handle.connection is not self._connection:
             raise InvalidArgument("the kernel is not from a program that this queue's client built")
-        kernel._held.on(tile)
+        kernel._handle.on(tile)
         if not isinstance(arguments, (list, tuple)):
             raise InvalidArgument(f"a kernel's arguments are a list, not a {type(arguments).__name__}")
         key = (
-            kernel._held.handle,
+            kernel._handle.handle,
             kernel.name,
             repr((global_range, local)),
             not self._connection.alone,
@@ -164,7 +164,7 @@ class Queue:
                 return self._tile.calls.start(Request(close_queue=pb.CloseQueue(queue=self._handle)))
         return None
 
-    def _open(self) -> Tile:
+    def _open(self) -> WorkerConnection:
         if not self._collect.alive:
             raise InvalidArgument("the queue is closed")
         self._tile.calls.check()

@@ -7,7 +7,7 @@ import numpy as np
 
 from cotile._api.buffer import Buffer
 from cotile._transport.calls import NEVER, Deadline
-from cotile._transport.link import Terms, Tile
+from cotile._transport.link import RunSpec, WorkerConnection
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.tensors import checks, codec, dtypes
 from cotile_proto.tensors.shapes import Contract, Shape
@@ -39,7 +39,7 @@ def coerce(what: str, expected: str, value: Any) -> Any:
 
 
 def checked_inputs(
-    contract: Contract, inputs: Mapping[str, Any], outputs: Sequence[str], tile: Tile
+    contract: Contract, inputs: Mapping[str, Any], outputs: Sequence[str], tile: WorkerConnection
 ) -> tuple[dict[str, Any], dict[str, Shape]]:
     """The inputs as plain values and buffers, and their shapes."""
     if not isinstance(inputs, Mapping):
@@ -55,7 +55,7 @@ def names(outputs: Any) -> tuple[str, ...]:
     return (outputs,) if isinstance(outputs, str) else tuple(outputs)
 
 
-def plain_request(terms: Terms) -> Request:
+def plain_request(terms: RunSpec) -> Request:
     contract = terms.form.contract
     contract.check_names(list(contract.inputs), terms.outputs)
     checks.check_stays(contract, terms.outputs or list(contract.outputs), (), terms.keep)
@@ -64,7 +64,9 @@ def plain_request(terms: Terms) -> Request:
     )
 
 
-def plain_inputs(terms: Terms, inputs: Mapping[str, Any], tile: Tile) -> tuple[dict[str, Any], dict[str, Shape]]:
+def plain_inputs(
+    terms: RunSpec, inputs: Mapping[str, Any], tile: WorkerConnection
+) -> tuple[dict[str, Any], dict[str, Shape]]:
     values, shapes = checked_inputs(terms.form.contract, inputs, terms.outputs, tile)
     deadline = Deadline(terms.timeout) if terms.timeout else NEVER
     for value in values.values():
@@ -82,7 +84,7 @@ def write(message: Value, value: Any, packer: codec.Packer) -> None:
 
 
 def read_outputs(
-    reply: Reply, arenas: codec.Arenas, tile: Tile, into: Mapping[str, Buffer] | None = None
+    reply: Reply, arenas: codec.Arenas, tile: WorkerConnection, into: Mapping[str, Buffer] | None = None
 ) -> dict[str, Any]:
     """Arrays that lie in `arenas` are views of them. The rest are copies."""
 

@@ -11,7 +11,7 @@ from cotile._api.progress import Display
 from cotile._transport.calls import Deadline, Pending
 from cotile._transport.link import Link
 from cotile_proto.errors import LimitExceeded
-from cotile_proto.model_source import Origin
+from cotile_proto.model_source import ModelSource
 from cotile_proto.v1.service_pb2 import Reply, Request, UploadRequest
 
 _PIECES_IN_FLIGHT = 8
@@ -22,7 +22,7 @@ _turns: "weakref.WeakKeyDictionary[Link, threading.Lock]" = weakref.WeakKeyDicti
 
 def negotiate(
     link: Link,
-    origins: Sequence[Origin],
+    origins: Sequence[ModelSource],
     request: Callable[[], Request],
     deadline: Deadline,
     display: Display,
@@ -71,7 +71,7 @@ def _next(stages: "queue.Queue[str | None]", deadline: Deadline) -> str | None:
     raise deadline.passed()
 
 
-def _upload(link: Link, origin: Origin, digest: str, deadline: Deadline, display: Display) -> None:
+def _upload(link: Link, origin: ModelSource, digest: str, deadline: Deadline, display: Display) -> None:
     sent: deque[Pending] = deque()
     step = min(1 << 20, link.calls.max_message // 2)
     for blob, offset, data in origin.pieces(digest):

@@ -21,38 +21,38 @@ _DAEMON = ("onnx", "structlog", "psutil", "grpcio-health-checking")
 PACKAGES = ("grpcio", "protobuf", "numpy", *_ONNXRUNTIMES, *_EXTRAS.values(), *_DAEMON)
 
 
-class Finding(NamedTuple):
+class Diagnostic(NamedTuple):
     level: Literal["ok", "note", "problem"]
     topic: str
     text: str
     fix: str = ""
 
 
-def packages(versions: Mapping[str, str], *, needed: bool) -> Iterator[Finding]:
+def packages(versions: Mapping[str, str], *, needed: bool) -> Iterator[Diagnostic]:
     """`needed` says that no other installation's daemon serves this one."""
     runtimes = [name for name in _ONNXRUNTIMES if name in versions]
     bad: Literal["problem", "note"] = "problem" if needed else "note"
     if not runtimes or not all(name in versions for name in _DAEMON):
-        yield Finding(bad, "drivers", "this installation has the client, and no daemon", install_hint("daemon"))
+        yield Diagnostic(bad, "drivers", "this installation has the client, and no daemon", install_hint("daemon"))
         return
     if len(runtimes) > 1:
         fix = f"pip uninstall {' '.join(runtimes)}, then install one of them"
-        yield Finding(bad, "drivers", f"{' and '.join(runtimes)} overwrite each other's files", fix)
+        yield Diagnostic(bad, "drivers", f"{' and '.join(runtimes)} overwrite each other's files", fix)
     elif tuple(map(int, re.findall(r"\d+", version := versions[runtimes[0]])[:2])) < _LEAST_ONNXRUNTIME:
         least = ".".join(map(str, _LEAST_ONNXRUNTIME))
-        yield Finding(bad, "drivers", f"{runtimes[0]} {version} is too old", f'pip install "{runtimes[0]}>={least}"')
+        yield Diagnostic(bad, "drivers", f"{runtimes[0]} {version} is too old", f'pip install "{runtimes[0]}>={least}"')
     present = [name for name in (*runtimes, *_EXTRAS.values()) if name in versions]
-    yield Finding("ok", "drivers", ", ".join(f"{name} {versions[name]}" for name in present))
+    yield Diagnostic("ok", "drivers", ", ".join(f"{name} {versions[name]}" for name in present))
     if absent := [extra for extra, name in _EXTRAS.items() if name not in versions]:
-        yield Finding("note", "drivers", f"not installed: {', '.join(absent)}", install_hint(",".join(absent)))
+        yield Diagnostic("note", "drivers", f"not installed: {', '.join(absent)}", install_hint(",".join(absent)))
 
 
-def hardware(root: Path, uid: int) -> Iterator[Finding]:
+def hardware(root: Path, uid: int) -> Iterator[Diagnostic]:
     """The device files, as the daemon's user `uid` finds them, and the libraries that drive them."""
     nodes = sorted([*root.glob("dev/dri/renderD*"), *root.glob("dev/accel/accel*")])
     if not nodes:
         fix = "if there is one, load its kernel driver, or pass the device into this container"
-        yield Finding("note", "hardware", "no GPU or NPU in /dev/dri or /dev/accel", fix)
+        yield Diagnostic("note", "hardware", "no GPU or NPU in /dev/dri or /dev/accel", fix)
     libraries = set()
     for node in nodes:
         yield _access(node, f"/{node.relative_to(root)}", uid)
@@ -62,13 +62,13 @@ def hardware(root: Path, uid: int) -> Iterator[Finding]:
                 libraries.add("gpu" if gpu else "npu")
     for kind in sorted(libraries):
         if found := _level_zero(root, kind):
-            yield Finding("ok", "hardware", f"Level Zero for the Intel {kind.upper()}: {found}")
+            yield Diagnostic("ok", "hardware", f"Level Zero for the Intel {kind.upper()}: {found}")
         else:
             fix = f"install Intel's {kind.upper()} driver package with libze_intel_{kind}.so, and the Level Zero loader"
-            yield Finding("problem", "hardware", f"an Intel {kind.upper()} has no Level Zero driver", fix)
+            yield Diagnostic("problem", "hardware", f"an Intel {kind.upper()} has no Level Zero driver", fix)
 
 
-def _access(node: Path, name: str, uid: int) -> Finding:
+def _access(node: Path, name: str, uid: int) -> Diagnostic:
     info = node.stat()
     user, groups, group = str(uid), [], str(info.st_gid)
     with suppress(KeyError):
@@ -78,11 +78,11 @@ def _access(node: Path, name: str, uid: int) -> Finding:
         group = grp.getgrgid(info.st_gid).gr_name
     shift = 6 if uid == info.st_uid else 3 if info.st_gid in groups else 0
     if os.access(node, os.R_OK | os.W_OK) if uid == os.geteuid() else info.st_mode >> shift & 6 == 6:
-        return Finding("ok", "hardware", f"{name} is open to {user}")
+        return Diagnostic("ok", "hardware", f"{name} is open to {user}")
     fix = f"sudo usermod -aG {group} {user}, then log in again or restart the daemon"
     if info.st_mode >> 3 & 6 != 6 or not info.st_gid:
         fix = f"give it the group render and mode 0660 with a udev rule, and add {user} to that group"
-    return Finding("problem", "hardware", f"{user} may not open {name}", fix)
+    return Diagnostic("problem", "hardware", f"{user} may not open {name}", fix)
 
 
 def _level_zero(root: Path, kind: str) -> str:
@@ -94,9 +94,9 @@ def _level_zero(root: Path, kind: str) -> str:
     return max((path.name for path in files), key=len, default="")
 
 
-def lts(root: Path, runtime_versions: list[str], *, on: bool) -> Iterator[Finding]:
+def lts(root: Path, runtime_versions: list[str], *, on: bool) -> Iterator[Diagnostic]:
     if on:
-        yield Finding("ok", "lts", "the LTS policies are on")
+        yield Diagnostic("ok", "lts", "the LTS policies are on")
     elif any(LTS_VERSION in version for version in (_level_zero(root, "gpu"), *runtime_versions)):
         text = f"Level Zero {LTS_VERSION} may be an LTS driver, on which results can be silently wrong"
-        yield Finding("note", "lts", text, "if it is one, set `lts = true` in the configuration, or ONEAPI_LTS=1")
+        yield Diagnostic("note", "lts", text, "if it is one, set `lts = true` in the configuration, or ONEAPI_LTS=1")

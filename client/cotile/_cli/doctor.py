@@ -15,7 +15,7 @@ import cotile
 from cotile._api.reports import plain
 from cotile._cli import diagnostics
 from cotile._cli.common import Address, Json, running, show
-from cotile._cli.diagnostics import Finding
+from cotile._cli.diagnostics import Diagnostic
 from cotile_proto import __version__, paths
 from cotile_proto.text import printable
 from cotile_proto.v1.service_pb2 import DevicesRequest, Request
@@ -30,7 +30,7 @@ def doctor(address: Address = None, as_json: Json = False) -> None:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     base = ", ".join(f"{name} {versions.get(name)}" for name in ("grpcio", "protobuf", "numpy"))
-    found = [Finding("ok", "versions", f"cotile {__version__}, Python {platform.python_version()}, {base}")]
+    found = [Diagnostic("ok", "versions", f"cotile {__version__}, Python {platform.python_version()}, {base}")]
     system = os.path.exists(paths.SYSTEM_CONFIG) or os.path.exists(paths.SYSTEM_SOCKET)
     elsewhere = bool(address or os.environ.get("COTILE_ADDRESS") or system)
     uid, runtimes, lts, local = os.geteuid(), [], False, True
@@ -45,10 +45,10 @@ def doctor(address: Address = None, as_json: Json = False) -> None:
     except cotile.Error as error:
         if elsewhere or not isinstance(error, cotile.Unavailable):
             fix = "start it, or correct --address or COTILE_ADDRESS" * isinstance(error, cotile.Unavailable)
-            found.append(Finding("problem", "daemon", str(error), fix))
+            found.append(Diagnostic("problem", "daemon", str(error), fix))
         else:
             fix = "run `cotiled`, or leave it to the first client, unless COTILE_AUTOSTART=0"
-            found.append(Finding("note", "daemon", f"none is running at unix:{paths.user_socket()}", fix))
+            found.append(Diagnostic("note", "daemon", f"none is running at unix:{paths.user_socket()}", fix))
         with suppress(KeyError):
             uid = pwd.getpwnam("cotile").pw_uid if system else uid
     found += diagnostics.packages(versions, needed=not elsewhere)
@@ -62,22 +62,24 @@ def doctor(address: Address = None, as_json: Json = False) -> None:
     raise typer.Exit(any(finding.level == "problem" for finding in found))
 
 
-def _of_daemon(client: cotile.Client, status: dict[str, Any], devices: dict[str, Any]) -> list[Finding]:
+def _of_daemon(client: cotile.Client, status: dict[str, Any], devices: dict[str, Any]) -> list[Diagnostic]:
     where = f"cotiled {status['version']} at {client.address}, pid {status['pid']}, by the {client.transport} road"
-    found = [Finding("ok", "daemon", where)]
+    found = [Diagnostic("ok", "daemon", where)]
     if status["version"] != __version__:
         fix = "upgrade the older one, and restart the daemon"
-        found.append(Finding("note", "versions", f"the daemon is {status['version']}, this client {__version__}", fix))
-    found += [Finding("problem", "daemon", warning) for warning in status["warnings"]]
+        found.append(
+            Diagnostic("note", "versions", f"the daemon is {status['version']}, this client {__version__}", fix)
+        )
+    found += [Diagnostic("problem", "daemon", warning) for warning in status["warnings"]]
     for device in status["devices"]:
         if device["restarts"]:
             text = f"the worker for {device['name']} was replaced {device['restarts']} time(s)"
-            found.append(Finding("note", "daemon", text, 'see "a worker was lost" in the daemon\'s log'))
-    found.append(Finding("ok", "devices", ", ".join(d["name"] for d in devices["devices"] if not d["virtual"])))
-    return found + [Finding("note", "devices", problem) for problem in devices["problems"]]
+            found.append(Diagnostic("note", "daemon", text, 'see "a worker was lost" in the daemon\'s log'))
+    found.append(Diagnostic("ok", "devices", ", ".join(d["name"] for d in devices["devices"] if not d["virtual"])))
+    return found + [Diagnostic("note", "devices", problem) for problem in devices["problems"]]
 
 
-def _print(found: list[Finding]) -> None:
+def _print(found: list[Diagnostic]) -> None:
     from rich.table import Table
     from rich.text import Text
 

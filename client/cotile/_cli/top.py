@@ -93,11 +93,11 @@ def frame(before: Report, now: Report, height: int = 1 << 30) -> "list[str | Tab
         return entry["usage"]["queued"], f"{count / seconds:.0f}", f"{busy:.0%}", _duration(mean)
 
     devices = [
-        (d["name"], d["worker_pid"], *rates(d, change), _p99(change["histogram"]), _held(d), d["restarts"])
+        (d["name"], d["worker_pid"], *rates(d, change), _p99(change["histogram"]), _handle(d), d["restarts"])
         for d, change in changes("devices", "name")
     ]
     clients = [
-        (c["name"], c["pid"], c["device"], *rates(c, change), _held(c), c["usage"]["failures"])
+        (c["name"], c["pid"], c["device"], *rates(c, change), _handle(c), c["usage"]["failures"])
         for c, change in changes("clients", "id")
     ]
     models = [
@@ -152,7 +152,7 @@ def _duration(seconds: float | None) -> str | None:
     return f"{size:.{size < 10:d}f}{unit}"
 
 
-def _held(entry: Report) -> str:
+def _handle(entry: Report) -> str:
     return format_size(entry["memory"]["allocated_bytes"] + entry["memory"]["shared_bytes"])
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from cotile._discovery import environment
-from cotile._discovery.options import EXEC_PYTHON, Target
+from cotile._discovery.options import EXEC_PYTHON, ConnectOptions
 from cotile_proto import paths
 from cotile_proto.errors import Error, Unavailable, Unsupported
 
@@ -40,7 +40,7 @@ def has_daemon() -> bool:
     return all(map(find_spec, paths.DAEMON_MODULES))
 
 
-def start(path: str, target: Target, attach: Callable[[], T]) -> T:
+def start(path: str, target: ConnectOptions, attach: Callable[[], T]) -> T:
     """Returns what `attach` gives once a daemon answers at `path`."""
     python = _daemon_python()
     try:
@@ -51,7 +51,7 @@ def start(path: str, target: Target, attach: Callable[[], T]) -> T:
         raise Unavailable(f"no daemon can be started at unix:{path} ({error}); check XDG_RUNTIME_DIR") from None
 
 
-def _start(python: str, path: str, target: Target, attach: Callable[[], T]) -> T:
+def _start(python: str, path: str, target: ConnectOptions, attach: Callable[[], T]) -> T:
     paths.make_private_folder(os.path.dirname(path))
     give_up, pid = time.monotonic() + _PATIENCE, 0
     with _lock_file(path + ".start") as lock:
@@ -96,7 +96,7 @@ def _is_alive(pid: int) -> bool:
     return False
 
 
-def _spawn(python: str, path: str, target: Target) -> int:
+def _spawn(python: str, path: str, target: ConnectOptions) -> int:
     command = ["/bin/sh", "-c", _DETACH, "sh", python, "-P", "-m", "cotiled", "--socket", path]
     variables = (
         {"COTILE_IDLE_EXIT": _IDLE_EXIT} | environment.environment() | ({"COTILE_LTS": "1"} if target.lts else {})

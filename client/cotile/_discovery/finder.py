@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import suppress
 
-from cotile._discovery.options import Target
+from cotile._discovery.options import ConnectOptions
 from cotile._transport.calls import Deadline
 from cotile._transport.direct.socket import DirectLink
 from cotile._transport.link import Link, Notices
@@ -18,7 +18,7 @@ _GREETING_SECONDS = 20.0
 class Finder:
     """It looks once. From then on it goes only where it first found a daemon, and by the same road."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: ConnectOptions) -> None:
         self._target = target
         self.address, self._transport = target.address, target.transport
         #: The daemon is the user's own, which is started again when it is gone.

@@ -26,7 +26,7 @@ EXEC_BATCHING, EXEC_PYTHON = "COTILE_EXEC_BATCHING", "COTILE_EXEC_PYTHON"
 
 
 @dataclass(frozen=True)
-class Target:
+class ConnectOptions:
     address: str
     device: str
     transport: str
@@ -44,7 +44,7 @@ class Target:
 
 
 #: The arguments of `connect`.
-KEYWORDS = tuple(name for name in Target.__annotations__ if name != "providers")
+KEYWORDS = tuple(name for name in ConnectOptions.__annotations__ if name != "providers")
 
 
 def priority_of(word: str) -> int:
@@ -90,11 +90,11 @@ def _tile(what: str, tile: object) -> int | None:
     raise InvalidArgument(f'tile="rank" needs a launcher that sets one of {listed(LOCAL_RANKS)}')
 
 
-def resolve(given: dict[str, object]) -> Target:
+def resolve(given: dict[str, object]) -> ConnectOptions:
     """`given` has the arguments of `connect`, with None for those that were left out."""
     what, reconnect = _given("reconnect", given.get("reconnect"))
     transport = _text("transport", given.get("transport")) or "auto"
-    return Target(
+    return ConnectOptions(
         address=_address(_text("address", given.get("address"))),
         device=_text("device", given.get("device")),
         transport=options.choice("transport", transport, ("AUTO", "GRPC", "DIRECT")).lower(),

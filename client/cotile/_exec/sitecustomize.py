@@ -13,7 +13,7 @@ def _serve(onnxruntime: object) -> None:
     if "cotiled" in sys.modules:  # The daemon, its workers and its jobs need the real thing.
         return
     try:
-        from cotile._ort.patch import take_over
+        from cotile._ort.patch import patch
     except ImportError as error:
         message = f"`cotile exec` cannot serve {sys.executable} ({error}); install cotile in that environment"
 
@@ -22,10 +22,10 @@ def _serve(onnxruntime: object) -> None:
 
         vars(onnxruntime)["InferenceSession"].__init__ = refuse
     else:
-        take_over(onnxruntime)
+        patch(onnxruntime)
 
 
-class _StandIn:
+class _ShimFinder:
     """The last finder, which is asked only where onnxruntime is not installed."""
 
     @staticmethod
@@ -47,7 +47,7 @@ def _hook() -> None:
         imports
     )
     imports.after_import("onnxruntime", _serve)
-    sys.meta_path.append(_StandIn)  # type: ignore[arg-type]
+    sys.meta_path.append(_ShimFinder)  # type: ignore[arg-type]
 
 
 def _run_hidden() -> None:

@@ -53,7 +53,7 @@ def get_device() -> str:
     return _devices()[0][1].upper()
 
 
-def take_over(onnxruntime: Any) -> None:
+def patch(onnxruntime: Any) -> None:
     """Replaces the names in each of onnxruntime's modules that has them."""
     for ours in (InferenceSession, IOBinding, get_available_providers, get_device):
         theirs = getattr(onnxruntime, name := ours.__name__, None)

@@ -43,10 +43,10 @@ _IN_PROCESS = (
     "set_tuning_results",
 )
 #: A process's sessions share a connection, and so are one client to the scheduler.
-_connections: "weakref.WeakValueDictionary[connect_options.Target, Connection]" = weakref.WeakValueDictionary()
+_connections: "weakref.WeakValueDictionary[connect_options.ConnectOptions, Connection]" = weakref.WeakValueDictionary()
 
 
-def _client(target: connect_options.Target) -> Client:
+def _client(target: connect_options.ConnectOptions) -> Client:
     if not (connection := _connections.get(target)):
         connection = _connections.setdefault(target, open_client(target)._connection)
     connection.link()  # A new session says at once that there is no daemon.
@@ -169,7 +169,7 @@ class InferenceSession:
         """Another thread calls `callback(results, user_data, error)`; `error` is empty on success."""
         feed = dict(input_feed)
         try:
-            self.__model._held.form.contract.check_names(list(feed), output_names or ())
+            self.__model._handle.form.contract.check_names(list(feed), output_names or ())
         except Error as error:
             raise translated(error) from None
 

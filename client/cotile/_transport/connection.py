@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from cotile._discovery.finder import Finder
-from cotile._discovery.options import Target
+from cotile._discovery.options import ConnectOptions
 from cotile._transport.calls import NEVER, Deadline
-from cotile._transport.link import Link, Tile
+from cotile._transport.link import Link, WorkerConnection
 from cotile_proto.errors import (
     DeviceLost,
     Error,
@@ -66,7 +66,7 @@ class Patience:
 
 
 class Connection:
-    def __init__(self, target: Target, finder: Finder | None = None, device: str = "") -> None:
+    def __init__(self, target: ConnectOptions, finder: Finder | None = None, device: str = "") -> None:
         self.target, self.finder = target, finder or Finder(target)
         #: The tile's full name, once it has been on one.
         self.device = device
@@ -114,10 +114,10 @@ class Connection:
                 )
         return self._links[0]
 
-    def tile(self, deadline: Deadline = NEVER, model: str = "") -> tuple[Link, Tile]:
+    def tile(self, deadline: Deadline = NEVER, model: str = "") -> tuple[Link, WorkerConnection]:
         """The present tile, or the next. A client that asked for no device goes where the named `model` is."""
 
-        def present() -> tuple[Link, Tile]:
+        def present() -> tuple[Link, WorkerConnection]:
             link, target = self._link(), self.target
             if link.tile is None or link.tile.calls.lost:
                 request = OpenTile(device=self.device or target.device, providers=target.providers, tile=target.tile)

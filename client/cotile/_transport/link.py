@@ -21,17 +21,17 @@ DAEMON_GONE = "the connection to the daemon was lost"
 WORKER_GONE = "the device's worker was lost, and with it what lived on the device"
 
 
-class Form:
+class ModelInfo:
     """A model as the daemon now has it. It is replaced whole when the model behind a name is."""
 
     def __init__(self, handle: int, contract: Contract) -> None:
         self.handle, self.contract = handle, contract
 
 
-class Terms(NamedTuple):
+class RunSpec(NamedTuple):
     """All of a plain run but its inputs."""
 
-    form: Form
+    form: ModelInfo
     outputs: tuple[str, ...]
     keep: tuple[str, ...]
     priority: int
@@ -48,7 +48,7 @@ class Terms(NamedTuple):
 class Road(Protocol):
     """How plain runs get to a worker."""
 
-    def run(self, terms: Terms, inputs: Mapping[str, Any], deadline: Deadline) -> dict[str, Any]: ...
+    def run(self, terms: RunSpec, inputs: Mapping[str, Any], deadline: Deadline) -> dict[str, Any]: ...
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> codec.Array: ...
 
@@ -56,7 +56,7 @@ class Road(Protocol):
         """Safe in a forked child."""
 
 
-class Tile:
+class WorkerConnection:
     """A client's stay with one worker. Handles belong to it, and die with it."""
 
     road: Road
@@ -79,7 +79,7 @@ class Link(ABC):
     def __init__(self, notices: Notices) -> None:
         self._notices = notices
         self._ids = itertools.count(1)
-        self.tile: Tile | None = None
+        self.tile: WorkerConnection | None = None
 
     @abstractmethod
     def open_tile(self, request: OpenTile, deadline: Deadline) -> TileOpened:

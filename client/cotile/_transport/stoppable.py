@@ -7,7 +7,7 @@ from typing import Any
 from cotile._api.model import Model, Retry
 from cotile._transport.calls import Deadline
 from cotile._transport.direct.lanes import Lanes
-from cotile._transport.link import Terms, Tile
+from cotile._transport.link import RunSpec, WorkerConnection
 from cotile_proto.errors import Cancelled, DeviceLost, Timeout, Unavailable
 
 _LOOK_EVERY = 0.005
@@ -38,7 +38,7 @@ class Stoppable(Deadline):
 
 def run(model: Model, inputs: Mapping[str, Any], outputs: Sequence[str] | None, until: Stoppable) -> dict[str, Any]:
     """`Model.run`, cancelled when `until` passes."""
-    terms, tile, retry = model._terms(outputs, None, ()), model._held.tile, Retry(model._held, inputs, until)
+    terms, tile, retry = model._terms(outputs, None, ()), model._handle.tile, Retry(model._handle, inputs, until)
     until.check()
     if tile is None or tile.calls.lost:
         tile, terms = retry.prepare(terms, None)
@@ -49,7 +49,7 @@ def run(model: Model, inputs: Mapping[str, Any], outputs: Sequence[str] | None, 
             tile, terms = retry.prepare(terms, loss)
 
 
-def _attempt(tile: Tile, terms: Terms, inputs: Mapping[str, Any], until: Stoppable) -> dict[str, Any]:
+def _attempt(tile: WorkerConnection, terms: RunSpec, inputs: Mapping[str, Any], until: Stoppable) -> dict[str, Any]:
     if not isinstance(lanes := tile.road, Lanes):
         return lanes.run(terms, inputs, until)
     lane = lanes.take(until)

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 import cotile
 from cotile._api.client import StrPath, discard, start_making
 from cotile._api.reports import plain
-from cotile._transport.link import Tile
+from cotile._transport.link import WorkerConnection
 from cotile._transport.stoppable import Stoppable
 from cotile.aio._handles import Buffer, Queue
 from cotile.aio._model import Model
@@ -150,8 +150,8 @@ class Client:
     async def _ask(self, request: Request) -> Reply:
         return await self._context.persist("link", lambda link: answer(link.calls.start(request)))
 
-    async def _make(self, request: Request, adopt: Callable[[Tile, int], T]) -> T:
-        async def make(tile: Tile) -> T:
+    async def _make(self, request: Request, adopt: Callable[[WorkerConnection, int], T]) -> T:
+        async def make(tile: WorkerConnection) -> T:
             await self._context.turns.credit(tile.calls)
             pending = start_making(tile, request)
             try:

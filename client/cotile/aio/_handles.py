@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import cotile
-from cotile._api.handle import Held
+from cotile._api.handle import ModelHandle
 from cotile._transport.calls import NEVER, Deadline
 from cotile.aio._waits import Context, answer, settled, within
 from cotile_proto.errors import DeviceLost
@@ -189,7 +189,7 @@ class Queue:
             self._context, self._plain.launch(kernel, global_range, unwrapped(arguments), local, _events(after))
         )
 
-    async def _turn(self, held: Held | None) -> None:
+    async def _turn(self, held: ModelHandle | None) -> None:
         tile, turns = self._plain._open(), self._context.turns
         if held and held.connection is self._context.connection and held.tile is not tile:
             await turns.once(held, lambda: held.connection.persist(held.ready))

@@ -10,8 +10,8 @@ from cotile._api.metadata import ModelMetadata, NodeArg
 from cotile._api.model import Retry
 from cotile._transport.calls import NEVER, Deadline
 from cotile._transport.direct.lanes import Lane, Lanes
-from cotile._transport.direct.template import Route
-from cotile._transport.link import Terms, Tile
+from cotile._transport.direct.template import RequestTemplate
+from cotile._transport.link import RunSpec, WorkerConnection
 from cotile.aio._handles import await_writers, unwrapped, wrapped
 from cotile.aio._waits import Context, Turns, answer, on_thread, wake, within
 from cotile_proto.errors import DeviceLost, Unavailable
@@ -82,8 +82,8 @@ class Model:
         async with within(Deadline(timeout)):
             return await self._run(self._plain._terms(outputs, timeout, keep), unwrapped(inputs))
 
-    async def _run(self, terms: Terms, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        held, turns, retry = self._plain._held, self._context.turns, None
+    async def _run(self, terms: RunSpec, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        held, turns, retry = self._plain._handle, self._context.turns, None
         buffers = await await_writers(inputs)
         while True:
             try:
@@ -119,7 +119,7 @@ class Model:
         return repr(self._plain).replace("cotile.", "cotile.aio.", 1)
 
 
-async def _attempt(turns: Turns, tile: Tile, terms: Terms, inputs: Mapping[str, Any]) -> dict[str, Any]:
+async def _attempt(turns: Turns, tile: WorkerConnection, terms: RunSpec, inputs: Mapping[str, Any]) -> dict[str, Any]:
     road: Any = tile.road
     if not isinstance(road, Lanes):
         await turns.credit(tile.calls)
@@ -149,7 +149,7 @@ async def _attempt(turns: Turns, tile: Tile, terms: Terms, inputs: Mapping[str, 
         road.give_back(lane)
 
 
-def _send_at_once(lanes: Lanes, terms: Terms, inputs: Mapping[str, Any]) -> tuple[Lane, Route] | None:
+def _send_at_once(lanes: Lanes, terms: RunSpec, inputs: Mapping[str, Any]) -> tuple[Lane, RequestTemplate] | None:
     try:
         lane = lanes.idle.pop()
     except IndexError:
@@ -160,7 +160,9 @@ def _send_at_once(lanes: Lanes, terms: Terms, inputs: Mapping[str, Any]) -> tupl
         return None
 
 
-def _send(lanes: Lanes, lane: Lane, terms: Terms, inputs: Mapping[str, Any], deadline: Deadline) -> tuple[Lane, Route]:
+def _send(
+    lanes: Lanes, lane: Lane, terms: RunSpec, inputs: Mapping[str, Any], deadline: Deadline
+) -> tuple[Lane, RequestTemplate]:
     try:
         return lane, lane.send(terms, inputs, deadline)
     except BaseException:

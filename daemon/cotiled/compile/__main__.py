@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cotile_proto.errors import CompileError, Error, LimitExceeded, StorageError, to_failure
 from cotile_proto.ipc import packets
-from cotile_proto.v1.internal_pb2 import Order, Report
+from cotile_proto.v1.internal_pb2 import Command, Response
 from cotiled import child, drivers
 from cotiled.config.settings import Settings
 from cotiled.logs import log
@@ -19,30 +19,30 @@ _NICENESS = 10
 _FULL = 64 << 10
 
 
-def _carry_out(order: Order, settings: Settings, front: socket.socket) -> Report:
+def _carry_out(command: Command, settings: Settings, front: socket.socket) -> Response:
     """Each kind of job imports its own libraries, which are slow to load."""
 
     def progress(stage: str) -> None:
-        packets.send(front, Report(id=order.id, progress=stage).SerializeToString())
+        packets.send(front, Response(id=command.id, progress=stage).SerializeToString())
 
-    match order.WhichOneof("kind"):
+    match command.WhichOneof("kind"):
         case "discover":
-            return Report(devices=drivers.discover(order.discover, settings))
+            return Response(devices=drivers.discover(command.discover, settings))
         case "inspect":
             from cotiled.compile.onnx.inspection import inspect
 
-            return Report(inspection=inspect(order.inspect))
+            return Response(inspection=inspect(command.inspect))
         case "compile":
             from cotiled.compile.pipeline import compile_model
 
             try:
-                return Report(record=compile_model(order.compile, settings, progress))
+                return Response(record=compile_model(command.compile, settings, progress))
             finally:
-                _check_room(order.compile.output)
+                _check_room(command.compile.output)
         case _:
             from cotiled.compile.kernels.build import build_program
 
-            return Report(record=build_program(order.build, settings, progress))
+            return Response(record=build_program(command.build, settings, progress))
 
 
 def _check_room(output: str) -> None:
@@ -64,20 +64,20 @@ def _explained(error: Exception) -> Error:
 
 
 def main() -> None:
-    front, order, settings = child.start("job")
+    front, command, settings = child.start("job")
     os.nice(_NICENESS)
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # Rather this than a worker.
     while True:
-        settings = Settings.from_json(order.settings)
+        settings = Settings.from_json(command.settings)
         try:
-            report = _carry_out(order, settings, front)
+            report = _carry_out(command, settings, front)
         except Exception as error:
-            report = Report(failure=to_failure(_explained(error)))
-        report.id = order.id
+            report = Response(failure=to_failure(_explained(error)))
+        report.id = command.id
         packets.send(front, report.SerializeToString())
         try:
-            order = Order.FromString(packets.receive(front)[0])
+            command = Command.FromString(packets.receive(front)[0])
         except EOFError:
             os._exit(0)
 

@@ -24,29 +24,29 @@ from cotiled.drivers.ort.sessions import VERSION, Sessions
 Unit = tuple[ModelFile, Signature]
 
 
-def compile_model(order: CompileModel, settings: Settings, progress: Callable[[str], None]) -> Record:
-    """Writes the result into `order.output`. After a failure, that folder and this process are spoilt."""
-    if not order.sources or not order.targets:
+def compile_model(command: CompileModel, settings: Settings, progress: Callable[[str], None]) -> Record:
+    """Writes the result into `command.output`. After a failure, that folder and this process are spoilt."""
+    if not command.sources or not command.targets:
         raise InvalidArgument("a compile needs a model and a target")
-    if not order.ship and len(order.sources) + len(order.targets) > 2:
+    if not command.ship and len(command.sources) + len(command.targets) > 2:
         raise InvalidArgument("a load takes one model and one device; use `cotile compile` for several")
-    validation.check_values(order.options)
-    output = Path(order.output)
+    validation.check_values(command.options)
+    output = Path(command.output)
     # Inside the output, so that it goes with it if this process is killed.
-    job = _Job(order.options, order.ship, settings, progress, output / ".scratch")
-    first = Path(order.sources[0].folder, order.sources[0].main)
+    job = _Job(command.options, command.ship, settings, progress, output / ".scratch")
+    first = Path(command.sources[0].folder, command.sources[0].main)
     if (variants := package.read(first)) is not None:
-        validation.check_compiled(order.options, ship=order.ship)
-        record = job.from_package(variants, first.parent, order.targets[0], output)
+        validation.check_compiled(command.options, ship=command.ship)
+        record = job.from_package(variants, first.parent, command.targets[0], output)
     else:
         progress("reading the model")
-        units = [job.read(source, str(index)) for index, source in enumerate(order.sources)]
-        if len(order.targets) == 1:
-            record = job.for_target(units, order.targets[0], output)
+        units = [job.read(source, str(index)) for index, source in enumerate(command.sources)]
+        if len(command.targets) == 1:
+            record = job.for_target(units, command.targets[0], output)
         else:
-            record = job.for_targets(units, order.targets, output)
+            record = job.for_targets(units, command.targets, output)
     folders.remove(job.scratch)
-    record.options.CopyFrom(order.options)
+    record.options.CopyFrom(command.options)
     return record
 
 

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from cotile_proto.v1.status_pb2 import Policy
 from cotiled.config.settings import Settings
-from cotiled.front.models.compiler import Builder
+from cotiled.front.models.compiler import Compiler
 from cotiled.front.models.handles import Holdings
-from cotiled.front.models.instances import Copies
-from cotiled.front.models.registry import Names
+from cotiled.front.models.instances import Instances
+from cotiled.front.models.registry import Registry
 from cotiled.front.models.sources import Sources
 from cotiled.front.sessions.table import Clients
-from cotiled.front.supervisor.devices import Catalog
+from cotiled.front.supervisor.devices import DeviceCatalog
 from cotiled.front.supervisor.jobs import Jobs
-from cotiled.front.supervisor.placement import Tiles
+from cotiled.front.supervisor.placement import Placement
 from cotiled.store.cache import CompileCache
 from cotiled.store.models import ModelStore
 
@@ -35,13 +35,13 @@ class Front:
 
         self.jobs = Jobs(current)
         self.clients = Clients(current)
-        self.catalog = Catalog(settings, self.jobs)
+        self.catalog = DeviceCatalog(settings, self.jobs)
         self.sources = Sources(ModelStore(Path(settings.state_dir)), self.jobs)
-        self.builder = Builder(current, CompileCache(Path(settings.cache_dir)), self.sources, self.jobs)
-        self.copies = Copies(current, self.builder, self.sources)
-        self.tiles = Tiles(current, self.catalog, self.clients, self.copies)
-        self.holdings = Holdings(current, self.clients, self.copies)
-        self.names = Names(current, self.sources, self.copies, self.tiles, self.clients, self.holdings)
+        self.compiler = Compiler(current, CompileCache(Path(settings.cache_dir)), self.sources, self.jobs)
+        self.instances = Instances(current, self.compiler, self.sources)
+        self.placement = Placement(current, self.catalog, self.clients, self.instances)
+        self.holdings = Holdings(current, self.clients, self.instances)
+        self.names = Registry(current, self.sources, self.instances, self.placement, self.clients, self.holdings)
 
     def policy(self) -> Policy:
         return Policy(lts=self.settings.lts, sync_each_submission=self.settings.sync_each_submission)

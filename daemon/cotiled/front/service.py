@@ -54,8 +54,8 @@ class Service:
                 Path(folder).mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 log.error("a folder cannot be made, so no model can be loaded", folder=folder, error=error.strerror)
-        front.sources.store.shelf.sweep()
-        front.builder.cache.shelf.sweep()
+        front.sources.store.blob_dir.sweep()
+        front.compiler.cache.blob_dir.sweep()
         if settings.metrics_listen:
             from cotiled.front.monitoring.metrics import serve_metrics
 
@@ -88,14 +88,14 @@ class Service:
             await asyncio.sleep(min(_TICK, period or _TICK))
             before, now = now, time.monotonic()
             with suppress(OSError):  # These read /proc. Being out of descriptors for a moment must not end the watch.
-                for worker in front.tiles.workers.values():
+                for worker in front.placement.workers.values():
                     if now - before > 2 * _TICK:
                         worker.excuse_silence(now)
                     worker.watch(now)
-                front.copies.unload_idle(now)
+                front.instances.unload_idle(now)
             if period:
                 notify("WATCHDOG=1")
-            state = f"STATUS=Serving {len(front.clients.by_key)} clients and {len(front.copies.all)} models"
+            state = f"STATUS=Serving {len(front.clients.by_key)} clients and {len(front.instances.all)} models"
             if state != told and not front.stopping.is_set():
                 notify(told := state)
             if front.clients.by_key or front.names.all or front.names.arriving:
@@ -120,16 +120,16 @@ class Service:
             changed = [name for name in load.FIELDS if getattr(read, name) != getattr(self._read, name)]
             live = {name: getattr(read, name) for name in changed if load.FIELDS[name].metadata["live"]}
             settings = load.consistent(dataclasses.replace(front.settings, **live))
-            front.tiles.check_alone(settings)
+            front.placement.check_alone(settings)
         except Error as error:
             log.error("the configuration was not reloaded; the old one stays", error=str(error))
         else:
             front.settings, self._read = settings, dataclasses.replace(self._read, **live)
             logs.configure(settings, "front")
-            self._grpc.callers.read_token()
-            for worker in front.tiles.workers.values():
+            self._grpc.auth.read_token()
+            for worker in front.placement.workers.values():
                 worker.configure()
-            front.copies.pardon()
+            front.instances.end_quarantine()
             front.names.configure()
             if fixed := [name for name in changed if name not in live]:
                 log.warning("these settings change only at a restart", settings=fixed)
@@ -149,7 +149,7 @@ class Service:
         except TimeoutError:
             patience = 0
         closing = spawn(grpc.server.stop(front.settings.stop_timeout + 10))
-        workers = front.tiles.workers.values()
+        workers = front.placement.workers.values()
         try:
             async with asyncio.timeout(patience) as self._grace:
                 while front.in_flight:

@@ -88,7 +88,7 @@ def _lock(folder: Path, flags: int, how: int) -> int:
     return fd
 
 
-class Shelf:
+class BlobDir:
     def __init__(self, root: Path, what: str) -> None:
         self.root, self.what = root, what
         self._work = root / ".work"

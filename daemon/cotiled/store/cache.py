@@ -20,7 +20,7 @@ from cotile_proto.v1.model_pb2 import Record
 from cotile_proto.v1.service_pb2 import CacheRequest
 from cotile_proto.v1.status_pb2 import CacheEntry, CacheReport
 from cotiled.logs import log
-from cotiled.store.blob_dir import Lease, Shelf, writing
+from cotiled.store.blob_dir import BlobDir, Lease, writing
 
 FORMAT = 1
 
@@ -68,11 +68,11 @@ class CompileCache:
     """Its methods read and write whole entries, so the front calls them on a thread."""
 
     def __init__(self, cache_dir: Path) -> None:
-        self.shelf = Shelf(cache_dir / "compiled-v1", "compile cache")
+        self.blob_dir = BlobDir(cache_dir / "compiled-v1", "compile cache")
 
     def open(self, key: str, verify: bool = True) -> Entry | None:
         """A damaged entry is dropped."""
-        if not (lease := self.shelf.open(key)):
+        if not (lease := self.blob_dir.open(key)):
             return None
         try:
             return Entry(key, _read(lease.folder, verify=verify), lease)
@@ -80,12 +80,12 @@ class CompileCache:
             log.warning("a damaged cache entry is dropped", key=key, damage=str(damage))
             with lease:
                 if lease.current():  # Another reader may have dropped it, and a good one taken its place.
-                    self.shelf.discard(key)
+                    self.blob_dir.discard(key)
             return None
 
     def begin(self) -> Lease:
-        with ExitStack() as undo, writing(self.shelf.what):
-            lease = undo.enter_context(self.shelf.scratch())
+        with ExitStack() as undo, writing(self.blob_dir.what):
+            lease = undo.enter_context(self.blob_dir.scratch())
             (lease.folder / "files").mkdir()
             undo.pop_all()
         return lease
@@ -95,9 +95,9 @@ class CompileCache:
         with lease:
             self._seal(lease, record, rebuilt)
             for _ in range(2):  # The entry that was there first may be a damaged one.
-                ours = self.shelf.publish(lease, key)
+                ours = self.blob_dir.publish(lease, key)
                 if entry := self.open(key, verify=not ours):
-                    self.shelf.shrink(limit)
+                    self.blob_dir.shrink(limit)
                     return entry
                 if ours:
                     break
@@ -106,7 +106,7 @@ class CompileCache:
     def _seal(self, lease: Lease, record: Record, rebuilt: bool) -> None:
         files = lease.folder / "files"
         record.format = FORMAT
-        with writing(self.shelf.what):
+        with writing(self.blob_dir.what):
             for path in files.rglob("*"):
                 if path.is_file():
                     record.files[path.relative_to(files).as_posix()].CopyFrom(blobs.of_file(path))
@@ -117,20 +117,20 @@ class CompileCache:
                 (lease.folder / "rebuilt").touch()
 
     def manage(self, request: CacheRequest) -> CacheReport:
-        report, listing = CacheReport(), self.shelf.listing()
+        report, listing = CacheReport(), self.blob_dir.listing()
         total = sum(listed.size for listed in listing)
         for last_used, key, size in listing:
-            entry = CacheEntry(key=key, size=size, last_used=last_used, in_use=self.shelf.in_use(key))
+            entry = CacheEntry(key=key, size=size, last_used=last_used, in_use=self.blob_dir.in_use(key))
             try:
-                record = _read(self.shelf.root / key, verify=request.action == CacheRequest.VERIFY)
+                record = _read(self.blob_dir.root / key, verify=request.action == CacheRequest.VERIFY)
                 entry.label, entry.kind = record.label, record.kind
                 entry.targets.extend(record.targets)
             except Damaged as damage:
                 entry.damage = str(damage)
-                entry.removed = request.action == CacheRequest.VERIFY and self.shelf.discard(key)
-            if request.action == CacheRequest.PRUNE and total > request.keep_bytes and self.shelf.remove(key):
+                entry.removed = request.action == CacheRequest.VERIFY and self.blob_dir.discard(key)
+            if request.action == CacheRequest.PRUNE and total > request.keep_bytes and self.blob_dir.remove(key):
                 entry.removed, total = True, total - size
             report.entries.append(entry)
         if request.action == CacheRequest.PRUNE:
-            self.shelf.sweep()
+            self.blob_dir.sweep()
         return report

@@ -22,7 +22,7 @@ from cotile_proto.text import format_size
 from cotile_proto.v1.internal_pb2 import Inspection
 from cotile_proto.v1.model_pb2 import Blob
 from cotiled.config.settings import Settings
-from cotiled.store.blob_dir import Lease, Shelf, writing
+from cotiled.store.blob_dir import BlobDir, Lease, writing
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
@@ -39,7 +39,7 @@ def checked(blob: Blob) -> Blob:
 
 class ModelStore:
     def __init__(self, state_dir: Path) -> None:
-        self.shelf = Shelf(state_dir / "models-v1", "model store")
+        self.blob_dir = BlobDir(state_dir / "models-v1", "model store")
         #: What the uploads that are under way have written.
         self.reserved = 0
         #: Guards `reserved`.
@@ -47,13 +47,13 @@ class ModelStore:
 
     def open(self, blob: Blob, user: str | None) -> Lease | None:
         """A file that `user` has uploaded, or for None any. Whether others have it is not given away."""
-        if user is not None and not os.path.exists(self.shelf.root / checked(blob).digest / "owners" / user):
+        if user is not None and not os.path.exists(self.blob_dir.root / checked(blob).digest / "owners" / user):
             return None
-        return self.shelf.open(blob.digest)
+        return self.blob_dir.open(blob.digest)
 
     def stage(self, files: Mapping[str, Blob]) -> Lease:
         """Lays files out under their names, in the folder "source" of a scratch lease."""
-        lease = self.shelf.scratch()
+        lease = self.blob_dir.scratch()
         try:
             for name, blob in files.items():
                 self._link(blob, lease.folder / "source" / name, name)
@@ -63,11 +63,11 @@ class ModelStore:
         return lease
 
     def _link(self, blob: Blob, path: Path, name: str) -> None:
-        data = self.shelf.root / blob.digest / "data"
+        data = self.blob_dir.root / blob.digest / "data"
         if not data.is_file() or blobs.of_file(data).digest != blob.digest:
-            self.shelf.discard(blob.digest)
+            self.blob_dir.discard(blob.digest)
             raise DamagedSource("the daemon's copy of the model was damaged, and has been dropped; load it again")
-        with writing(self.shelf.what):
+        with writing(self.blob_dir.what):
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 if path.exists():
@@ -81,18 +81,18 @@ class ModelStore:
 
     def inspection(self, main: Blob, key: str) -> Inspection | None:
         try:
-            return json_format.Parse((self.shelf.root / main.digest / "inspected" / key).read_bytes(), Inspection())
+            return json_format.Parse((self.blob_dir.root / main.digest / "inspected" / key).read_bytes(), Inspection())
         except (OSError, ValueError, json_format.ParseError):
             return None
 
     def note_inspection(self, main: Blob, key: str, inspection: Inspection) -> None:
         with suppress(OSError):  # A torn file does not parse, and is made again.
-            folder = self.shelf.root / main.digest / "inspected"
+            folder = self.blob_dir.root / main.digest / "inspected"
             folder.mkdir(exist_ok=True)
             (folder / key).write_text(json_format.MessageToJson(inspection))
 
     def make_durable(self, blob: Blob) -> None:
-        with writing(self.shelf.what), open(self.shelf.root / blob.digest / "data", "rb") as file:
+        with writing(self.blob_dir.what), open(self.blob_dir.root / blob.digest / "data", "rb") as file:
             os.fsync(file.fileno())
 
 
@@ -106,8 +106,8 @@ class Upload:
                 f"a file of {format_size(blob.size)} exceeds max_upload ({format_size(settings.max_upload)})"
             )
         # If the file is here already, its bytes are only hashed, as the proof that this user has them too.
-        self._present = store.shelf.open(blob.digest)
-        self._lease = self._present or store.shelf.scratch()
+        self._present = store.blob_dir.open(blob.digest)
+        self._lease = self._present or store.blob_dir.scratch()
         self._hasher, self.received, self._reserved = blake3(), 0, 0
         self._limit, self._closed = settings.max_store, False
 
@@ -124,7 +124,7 @@ class Upload:
             raise InvalidArgument(f"an upload's next piece must begin at {self.received}, and end within its size")
         self._hasher.update(data)
         self.received += len(data)
-        with writing(self._store.shelf.what):
+        with writing(self._store.blob_dir.what):
             if not self._present:
                 self._reserve(len(data))
                 with open(self._lease.folder / "data", "ab") as file:
@@ -134,7 +134,7 @@ class Upload:
     def _reserve(self, size: int) -> None:
         """The rest of the file must fit, but only what has come is kept from others: a size is a mere claim."""
         store = self._store
-        if not store.shelf.shrink(self._limit - store.reserved - (self.blob.size - self._reserved)):
+        if not store.blob_dir.shrink(self._limit - store.reserved - (self.blob.size - self._reserved)):
             raise LimitExceeded(
                 f"there is no room for {format_size(self.blob.size)} within max_store "
                 f"({format_size(self._limit)}) beside the models in use; unload some, or raise the limit"
@@ -149,14 +149,14 @@ class Upload:
             raise InvalidModel(
                 "the file has changed since it was first read, and the daemon has no copy; load it again"
             )
-        shelf = self._store.shelf
+        blob_dir = self._store.blob_dir
         if not self._present:
             (self._lease.folder / "data").chmod(0o400)
-            shelf.publish(self._lease, self.blob.digest)
-        owners = shelf.root / self.blob.digest / "owners"
+            blob_dir.publish(self._lease, self.blob.digest)
+        owners = blob_dir.root / self.blob.digest / "owners"
         owners.mkdir(exist_ok=True)
         (owners / self._user).touch()
-        return shelf.open(self.blob.digest)
+        return blob_dir.open(self.blob.digest)
 
     def close(self) -> None:
         with self._store.lock:

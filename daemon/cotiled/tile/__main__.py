@@ -6,12 +6,12 @@ import threading
 
 from cotile_proto.errors import Error, Unsupported, to_failure
 from cotile_proto.ipc import packets
-from cotile_proto.v1.internal_pb2 import Report
+from cotile_proto.v1.internal_pb2 import Response
 from cotiled import child, drivers
 from cotiled.logs import log
 from cotiled.tile.scheduling.executor import Tile
-from cotiled.tile.scheduling.loop import Crew
-from cotiled.tile.server.control import Orders
+from cotiled.tile.scheduling.loop import EventLoop
+from cotiled.tile.server.control import Control
 
 
 def _die(hook: threading.ExceptHookArgs) -> None:
@@ -21,23 +21,23 @@ def _die(hook: threading.ExceptHookArgs) -> None:
 
 
 def main() -> None:
-    front, order, settings = child.start("worker")
+    front, command, settings = child.start("worker")
     threading.excepthook = _die
-    if order.open.cores:
-        os.sched_setaffinity(0, order.open.cores)
+    if command.open.cores:
+        os.sched_setaffinity(0, command.open.cores)
     try:
-        driver = drivers.open_driver(order.open, settings)
+        driver = drivers.open_driver(command.open, settings)
     except Exception as error:
-        failure = error if isinstance(error, Error) else Unsupported(f"{order.open.name} cannot be opened: {error}")
-        packets.send(front, Report(id=order.id, failure=to_failure(failure)).SerializeToString())
+        failure = error if isinstance(error, Error) else Unsupported(f"{command.open.name} cannot be opened: {error}")
+        packets.send(front, Response(id=command.id, failure=to_failure(failure)).SerializeToString())
         return
-    crew = Crew()
-    tile = Tile(driver, settings, crew)
-    Orders(tile, front)
-    tile.report(Report(id=order.id))
-    tile.figures.beat()
+    loop = EventLoop()
+    tile = Tile(driver, settings, loop)
+    Control(tile, front)
+    tile.report(Response(id=command.id))
+    tile.statistics.beat()
     gc.freeze()  # What is imported stays, and need not be walked at every full collection.
-    crew.run(tile)
+    loop.run(tile)
 
 
 if __name__ == "__main__":

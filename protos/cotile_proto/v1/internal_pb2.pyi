@@ -25,8 +25,8 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class Order(_message.Message):
-    """From the front to a child. Each gets one Report with its id."""
+class Command(_message.Message):
+    """From the front to a child. Each gets one Response with its id."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -35,7 +35,7 @@ class Order(_message.Message):
     OPEN_FIELD_NUMBER: _builtins.int
     ADMIT_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
-    GRANT_FIELD_NUMBER: _builtins.int
+    SET_HANDLE_FIELD_NUMBER: _builtins.int
     UNLOAD_FIELD_NUMBER: _builtins.int
     DISMISS_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
@@ -45,7 +45,7 @@ class Order(_message.Message):
     BUILD_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     settings: _builtins.str
-    """The daemon's settings, as JSON. They come with the first order, and whenever they change."""
+    """The daemon's settings, as JSON. They come with the first command, and whenever they change."""
     unload: _builtins.int
     dismiss: _builtins.int
     discover: _builtins.str
@@ -59,7 +59,7 @@ class Order(_message.Message):
     @_builtins.property
     def load(self) -> Global___LoadEngine: ...
     @_builtins.property
-    def grant(self) -> Global___Grant: ...
+    def set_handle(self) -> Global___SetHandle: ...
     @_builtins.property
     def drain(self) -> _values_pb2.Empty:
         """Answered when all accepted work has ended."""
@@ -78,7 +78,7 @@ class Order(_message.Message):
         open: _model_pb2.Device | None = ...,
         admit: Global___Admit | None = ...,
         load: Global___LoadEngine | None = ...,
-        grant: Global___Grant | None = ...,
+        set_handle: Global___SetHandle | None = ...,
         unload: _builtins.int = ...,
         dismiss: _builtins.int = ...,
         drain: _values_pb2.Empty | None = ...,
@@ -87,18 +87,18 @@ class Order(_message.Message):
         compile: Global___CompileModel | None = ...,
         build: Global___BuildProgram | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "build", b"build", "compile", b"compile", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "grant", b"grant", "inspect", b"inspect", "kind", b"kind", "load", b"load", "open", b"open", "unload", b"unload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "build", b"build", "compile", b"compile", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "inspect", b"inspect", "kind", b"kind", "load", b"load", "open", b"open", "set_handle", b"set_handle", "unload", b"unload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "build", b"build", "compile", b"compile", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "grant", b"grant", "id", b"id", "inspect", b"inspect", "kind", b"kind", "load", b"load", "open", b"open", "settings", b"settings", "unload", b"unload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "build", b"build", "compile", b"compile", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "id", b"id", "inspect", b"inspect", "kind", b"kind", "load", b"load", "open", b"open", "set_handle", b"set_handle", "settings", b"settings", "unload", b"unload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "admit", "load", "grant", "unload", "dismiss", "drain", "discover", "inspect", "compile", "build"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "admit", "load", "set_handle", "unload", "dismiss", "drain", "discover", "inspect", "compile", "build"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
-Global___Order: _TypeAlias = Order  # noqa: Y015
+Global___Command: _TypeAlias = Command  # noqa: Y015
 
 @_typing.final
-class Report(_message.Message):
+class Response(_message.Message):
     """With id 0, the child speaks unasked."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -106,10 +106,10 @@ class Report(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     INSTALLATION_FIELD_NUMBER: _builtins.int
-    FIGURES_FIELD_NUMBER: _builtins.int
+    STATISTICS_FIELD_NUMBER: _builtins.int
     WANTED_FIELD_NUMBER: _builtins.int
     EVICTED_FIELD_NUMBER: _builtins.int
-    TRIAL_FIELD_NUMBER: _builtins.int
+    ISOLATED_RETRY_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     INSPECTION_FIELD_NUMBER: _builtins.int
@@ -121,13 +121,13 @@ class Report(_message.Message):
     @_builtins.property
     def failure(self) -> _values_pb2.Failure: ...
     @_builtins.property
-    def figures(self) -> Global___Figures: ...
+    def statistics(self) -> Global___Statistics: ...
     @_builtins.property
     def wanted(self) -> Global___EngineWanted: ...
     @_builtins.property
     def evicted(self) -> Global___EngineWanted: ...
     @_builtins.property
-    def trial(self) -> Global___Trial: ...
+    def isolated_retry(self) -> Global___IsolatedRetry: ...
     @_builtins.property
     def devices(self) -> _status_pb2.Devices: ...
     @_builtins.property
@@ -140,28 +140,28 @@ class Report(_message.Message):
         id: _builtins.int = ...,
         failure: _values_pb2.Failure | None = ...,
         installation: _builtins.str = ...,
-        figures: Global___Figures | None = ...,
+        statistics: Global___Statistics | None = ...,
         wanted: Global___EngineWanted | None = ...,
         evicted: Global___EngineWanted | None = ...,
-        trial: Global___Trial | None = ...,
+        isolated_retry: Global___IsolatedRetry | None = ...,
         progress: _builtins.str = ...,
         devices: _status_pb2.Devices | None = ...,
         inspection: Global___Inspection | None = ...,
         record: _model_pb2.Record | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "evicted", b"evicted", "failure", b"failure", "figures", b"figures", "inspection", b"inspection", "installation", b"installation", "kind", b"kind", "progress", b"progress", "record", b"record", "trial", b"trial", "wanted", b"wanted"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "evicted", b"evicted", "failure", b"failure", "inspection", b"inspection", "installation", b"installation", "isolated_retry", b"isolated_retry", "kind", b"kind", "progress", b"progress", "record", b"record", "statistics", b"statistics", "wanted", b"wanted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "evicted", b"evicted", "failure", b"failure", "figures", b"figures", "id", b"id", "inspection", b"inspection", "installation", b"installation", "kind", b"kind", "progress", b"progress", "record", b"record", "trial", b"trial", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "evicted", b"evicted", "failure", b"failure", "id", b"id", "inspection", b"inspection", "installation", b"installation", "isolated_retry", b"isolated_retry", "kind", b"kind", "progress", b"progress", "record", b"record", "statistics", b"statistics", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["failure", "installation", "figures", "wanted", "evicted", "trial", "progress", "devices", "inspection", "record"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["failure", "installation", "statistics", "wanted", "evicted", "isolated_retry", "progress", "devices", "inspection", "record"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
-Global___Report: _TypeAlias = Report  # noqa: Y015
+Global___Response: _TypeAlias = Response  # noqa: Y015
 
 @_typing.final
 class Admit(_message.Message):
-    """The order carries the worker's end of the client's socket."""
+    """The command carries the worker's end of the client's socket."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -202,7 +202,7 @@ class LoadEngine(_message.Message):
     model: _builtins.int
     folder: _builtins.str
     cached: _builtins.bool
-    """The entry is an old one that has not been rebuilt, so it is suspect if it throws."""
+    """The entry is an old one that has not been rebuilt, so it is unverified until it has given a result."""
     @_builtins.property
     def record(self) -> _model_pb2.Record: ...
     @_builtins.property
@@ -280,7 +280,7 @@ class EngineWanted(_message.Message):
 Global___EngineWanted: _TypeAlias = EngineWanted  # noqa: Y015
 
 @_typing.final
-class Grant(_message.Message):
+class SetHandle(_message.Message):
     """Makes a client's handle stand for a model, or with model 0 for nothing."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -312,11 +312,11 @@ class Grant(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Grant: _TypeAlias = Grant  # noqa: Y015
+Global___SetHandle: _TypeAlias = SetHandle  # noqa: Y015
 
 @_typing.final
-class Trial(_message.Message):
-    """The retry that is about to run alone; empty once it has ended."""
+class IsolatedRetry(_message.Message):
+    """The retry that is about to run exclusively; empty once it has ended."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -342,10 +342,10 @@ class Trial(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Trial: _TypeAlias = Trial  # noqa: Y015
+Global___IsolatedRetry: _TypeAlias = IsolatedRetry  # noqa: Y015
 
 @_typing.final
-class Figures(_message.Message):
+class Statistics(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DEVICE_FIELD_NUMBER: _builtins.int
@@ -374,7 +374,7 @@ class Figures(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Figures: _TypeAlias = Figures  # noqa: Y015
+Global___Statistics: _TypeAlias = Statistics  # noqa: Y015
 
 @_typing.final
 class Staged(_message.Message):

@@ -18,10 +18,10 @@ from cotile_proto.v1.service_pb2 import Request
 from cotile_proto.v1.tile_pb2 import MapArena, UnmapArena
 
 #: The mappings that callers have arrays in, by a weak reference to the base of those arrays.
-_lent: dict[int, tuple["weakref.ref[codec.Array]", "Shared"]] = {}
+_lent: dict[int, tuple["weakref.ref[codec.Array]", "SharedMapping"]] = {}
 
 
-class Shared(Mapping):
+class SharedMapping(Mapping):
     """Mapped here and in the worker, until the last array on it has gone."""
 
     def __init__(self, calls: Calls, number: int, size: int, deadline: Deadline = NEVER) -> None:
@@ -47,10 +47,10 @@ class Shared(Mapping):
         return base
 
 
-def mapping_of(array: codec.Array) -> Shared | None:
+def mapping_of(array: codec.Array) -> SharedMapping | None:
     """The lent mapping that a dense array lies in."""
-    owner = getattr(array.base, "base", array.base) if not isinstance(array.base, Shared) else array.base
-    return owner if isinstance(owner, Shared) and not owner.private and array.flags.c_contiguous else None
+    owner = getattr(array.base, "base", array.base) if not isinstance(array.base, SharedMapping) else array.base
+    return owner if isinstance(owner, SharedMapping) and not owner.private and array.flags.c_contiguous else None
 
 
 def _before_fork() -> None:

@@ -21,9 +21,9 @@ import numpy as np
 
 from cotile._api import tensors
 from cotile._transport.calls import NEVER, Deadline
-from cotile._transport.direct.arenas import Shared
-from cotile._transport.direct.template import Arena, Route, Sketch, signature
-from cotile._transport.link import WORKER_GONE, Terms, Tile
+from cotile._transport.direct.arenas import SharedMapping
+from cotile._transport.direct.template import Arena, RequestTemplate, Sketch, signature
+from cotile._transport.link import WORKER_GONE, RunSpec, WorkerConnection
 from cotile_proto.errors import DeviceLost, Error, LimitExceeded, from_failure
 from cotile_proto.ipc import mappings, packets
 from cotile_proto.tensors import codec, dtypes
@@ -68,7 +68,7 @@ class Lane:
         self.in_flight = False
         self._sent = 0.0
 
-    def send(self, terms: Terms, inputs: Mapping[str, Any], deadline: Deadline) -> Route:
+    def send(self, terms: RunSpec, inputs: Mapping[str, Any], deadline: Deadline) -> RequestTemplate:
         if not (arena := self.arena):
             arena = self.arena = self._lanes.spare_arena()
         if arena and (route := arena.latest) and route.terms is terms and route.refill(inputs):
@@ -80,7 +80,7 @@ class Lane:
             return route
         return self._send_other(terms, inputs, deadline)
 
-    def _send_other(self, terms: Terms, inputs: Mapping[str, Any], deadline: Deadline) -> Route:
+    def _send_other(self, terms: RunSpec, inputs: Mapping[str, Any], deadline: Deadline) -> RequestTemplate:
         payload = None
         try:
             route = self.arena.routes[signature(terms, inputs)]  # type: ignore[union-attr]
@@ -102,15 +102,15 @@ class Lane:
         return route
 
     def _plan(
-        self, terms: Terms, inputs: Mapping[str, Any], deadline: Deadline
-    ) -> tuple[Route, dict[str, Any], int | None]:
+        self, terms: RunSpec, inputs: Mapping[str, Any], deadline: Deadline
+    ) -> tuple[RequestTemplate, dict[str, Any], int | None]:
         sketch = Sketch(self._tile, terms, inputs)
         if self.arena is None or self.arena.bytes.size < sketch.size + self._lanes.unforeseen:
             self.arena = None  # It is given back first, so that the two never count together.
             self.arena = self._lanes.new_arena(sketch.size + self._lanes.unforeseen, deadline)
         key = signature(terms, sketch.values) if sketch.repeatable else None
         if not (route := self.arena.routes.get(key)):
-            route = Route(sketch, self.arena)
+            route = RequestTemplate(sketch, self.arena)
             if len(route.message) > (limit := self._tile.calls.max_message):
                 raise LimitExceeded(
                     f"a message of {format_size(len(route.message))} exceeds max_message ({format_size(limit)})"
@@ -119,7 +119,7 @@ class Lane:
                 self.arena.remember(key, route)
         return route, sketch.values, sketch.packer.memfd()
 
-    def wait(self, route: Route, deadline: Deadline) -> None:
+    def wait(self, route: RequestTemplate, deadline: Deadline) -> None:
         """Returns when `receive` would not block."""
         poll = self._poller.poll
         if route.streak >= _STREAK:
@@ -131,7 +131,7 @@ class Lane:
         if not poll(None if left is None else left * 1000):
             raise deadline.passed()
 
-    def receive(self, route: Route) -> dict[str, Any]:
+    def receive(self, route: RequestTemplate) -> dict[str, Any]:
         try:
             message, fd = packets.receive(self.socket)
         except (EOFError, OSError):
@@ -174,7 +174,7 @@ class Lane:
 
 
 class Lanes:
-    def __init__(self, tile: Tile) -> None:
+    def __init__(self, tile: WorkerConnection) -> None:
         self.tile = tile
         #: Weak, so that a lane that an interrupt made its user drop closes, and leaves room for another.
         self._all: weakref.WeakSet[Lane] = weakref.WeakSet()
@@ -187,7 +187,7 @@ class Lanes:
         #: Room for outputs whose size is known only after the run. It grows as they do.
         self.unforeseen = 0
 
-    def run(self, terms: Terms, inputs: Mapping[str, Any], deadline: Deadline) -> dict[str, Any]:
+    def run(self, terms: RunSpec, inputs: Mapping[str, Any], deadline: Deadline) -> dict[str, Any]:
         try:
             lane = self.idle.pop()
         except IndexError:
@@ -247,7 +247,7 @@ class Lanes:
 
     def new_arena(self, size: int, deadline: Deadline) -> Arena:
         rounded = size if size > _LARGEST_KEPT else max(_SMALLEST_ARENA, 1 << (size - 1).bit_length())
-        return Arena(Shared(self.tile.calls, next(self._numbers), rounded, deadline))
+        return Arena(SharedMapping(self.tile.calls, next(self._numbers), rounded, deadline))
 
     def lend(self, arena: Arena) -> codec.Array | None:
         """The arena's bytes, for the caller to keep. It is used again once the caller has let go of them."""
@@ -269,7 +269,7 @@ class Lanes:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> codec.Array:
         size = math.prod(shape) * dtype.itemsize
-        return np.ndarray(shape, dtype, Shared(self.tile.calls, next(self._numbers), size or 1).lend())
+        return np.ndarray(shape, dtype, SharedMapping(self.tile.calls, next(self._numbers), size or 1).lend())
 
     def close(self) -> None:
         """A lane in use is closed by its user, who meets the end of its socket."""

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from cotile._transport.calls import Calls, Deadline
 from cotile._transport.direct.lanes import Lanes, read_payload
-from cotile._transport.link import DAEMON_GONE, WORKER_GONE, Link, Notices, Tile
+from cotile._transport.link import DAEMON_GONE, WORKER_GONE, Link, Notices, WorkerConnection
 from cotile_proto import paths
 from cotile_proto.errors import (
     DeviceLost,
@@ -165,7 +165,7 @@ class DirectLink(Link):
         for earlier in self._sockets[1:]:
             earlier.hang_up(forked=False)
         self._sockets[1:] = [worker]
-        tile = Tile(Calls(worker, self._ids), opened, self.welcome, _INLINE)
+        tile = WorkerConnection(Calls(worker, self._ids), opened, self.welcome, _INLINE)
         tile.road = Lanes(tile)
         self.tile = tile
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from cotile._api import tensors
-from cotile._transport.direct.arenas import Shared, mapping_of
-from cotile._transport.link import Terms, Tile
+from cotile._transport.direct.arenas import SharedMapping, mapping_of
+from cotile._transport.link import RunSpec, WorkerConnection
 from cotile_proto.ipc import packets
 from cotile_proto.tensors import codec, dtypes
 from cotile_proto.v1.service_pb2 import Reply
@@ -22,7 +22,7 @@ def is_plain(value: object) -> bool:
     return type(value) is np.ndarray and value.dtype.kind not in "OUST"
 
 
-def signature(terms: Terms, inputs: Mapping[str, Any]) -> Hashable:
+def signature(terms: RunSpec, inputs: Mapping[str, Any]) -> Hashable:
     """Equal for two runs that can take the same route. Raises AttributeError for what is no array."""
     key: list[Any] = [terms]
     for name, array in inputs.items():
@@ -33,13 +33,13 @@ def signature(terms: Terms, inputs: Mapping[str, Any]) -> Hashable:
 
 
 class Arena:
-    def __init__(self, mapping: Shared) -> None:
+    def __init__(self, mapping: SharedMapping) -> None:
         self.mapping, self.bytes = mapping, mapping.array()
-        self.routes: dict[Hashable, Route] = {}
+        self.routes: dict[Hashable, RequestTemplate] = {}
         #: The last run's, if `refill` can repeat it.
-        self.latest: Route | None = None
+        self.latest: RequestTemplate | None = None
 
-    def remember(self, key: Hashable, route: "Route") -> None:
+    def remember(self, key: Hashable, route: "RequestTemplate") -> None:
         if len(self.routes) >= _ROUTES_KEPT:
             del self.routes[next(iter(self.routes))]
         self.routes[key] = route
@@ -48,7 +48,7 @@ class Arena:
 class Sketch:
     """A checked run whose tensors have places, counted from the start of an arena yet to be chosen."""
 
-    def __init__(self, tile: Tile, terms: Terms, inputs: Mapping[str, Any]) -> None:
+    def __init__(self, tile: WorkerConnection, terms: RunSpec, inputs: Mapping[str, Any]) -> None:
         self.terms, contract = terms, terms.form.contract
         self.values, shapes = tensors.plain_inputs(terms, inputs, tile)
         self.request, self.packer = tensors.plain_request(terms), tile.packer()
@@ -80,7 +80,7 @@ class Sketch:
         self.size = self.used + room
 
 
-class Route:
+class RequestTemplate:
     def __init__(self, sketch: Sketch, arena: Arena) -> None:
         run, number = sketch.request.run, arena.mapping.number
         #: For each input, in order: its place in the arena, or None if it is not to be copied there.

@@ -10,10 +10,10 @@ import grpc
 import numpy as np
 
 from cotile._api import tensors
-from cotile._discovery.options import Target
+from cotile._discovery.options import ConnectOptions
 from cotile._transport.calls import Calls, Deadline, Pending
 from cotile._transport.grpc import fork
-from cotile._transport.link import DAEMON_GONE, WORKER_GONE, Link, Notices, Terms, Tile
+from cotile._transport.link import DAEMON_GONE, WORKER_GONE, Link, Notices, RunSpec, WorkerConnection
 from cotile_proto import blobs
 from cotile_proto.errors import DeviceLost, Error, InvalidArgument, Unavailable, from_failure
 from cotile_proto.ipc import packets
@@ -40,7 +40,7 @@ def _is_loopback(address: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _open_channel(address: str, target: Target) -> grpc.Channel:
+def _open_channel(address: str, target: ConnectOptions) -> grpc.Channel:
     fork.suit_gevent()
     if bool(target.client_cert) != bool(target.client_key):
         raise InvalidArgument("client_cert and client_key go together; give both, or neither")
@@ -59,7 +59,7 @@ def _open_channel(address: str, target: Target) -> grpc.Channel:
 class GrpcLink(Link):
     transport = "grpc"
 
-    def __init__(self, address: str, target: Target, notices: Notices, identity: str = "") -> None:
+    def __init__(self, address: str, target: ConnectOptions, notices: Notices, identity: str = "") -> None:
         super().__init__(notices)
         self._address = address
         self._outbox: queue.SimpleQueue[list[bytes] | None] = queue.SimpleQueue()
@@ -111,7 +111,7 @@ class GrpcLink(Link):
         if reply.HasField("chunk"):
             payloads.setdefault(reply.id, bytearray()).extend(reply.chunk.data)
         elif reply.HasField("tile"):  # Made here, so that a notice of its loss cannot come before it.
-            self.tile = Tile(Calls(self, self._ids), reply.tile, self.welcome, _INLINE)
+            self.tile = WorkerConnection(Calls(self, self._ids), reply.tile, self.welcome, _INLINE)
             self.tile.road = Messages(self.tile)
             self.calls.deliver(reply)
         elif reply.id:
@@ -139,10 +139,10 @@ class GrpcLink(Link):
 class Messages:
     """Plain runs as ordinary requests, with their tensors inside."""
 
-    def __init__(self, tile: Tile) -> None:
+    def __init__(self, tile: WorkerConnection) -> None:
         self._tile = tile
 
-    def start(self, terms: Terms, inputs: Mapping[str, Any], deadline: Deadline) -> Pending:
+    def start(self, terms: RunSpec, inputs: Mapping[str, Any], deadline: Deadline) -> Pending:
         request, packer = tensors.plain_request(terms), self._tile.packer()
         for name, value in tensors.plain_inputs(terms, inputs, self._tile)[0].items():
             tensors.write(request.run.inputs.add(name=name), value, packer)
@@ -151,7 +151,7 @@ class Messages:
     def finish(self, pending: Pending) -> dict[str, Any]:
         return tensors.read_outputs(pending.outcome(), pending.tensors, self._tile)
 
-    def run(self, terms: Terms, inputs: Mapping[str, Any], deadline: Deadline) -> dict[str, Any]:
+    def run(self, terms: RunSpec, inputs: Mapping[str, Any], deadline: Deadline) -> dict[str, Any]:
         pending = self.start(terms, inputs, deadline)
         pending.result(deadline)
         return self.finish(pending)

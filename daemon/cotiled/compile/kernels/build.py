@@ -54,15 +54,15 @@ _WANTS_BFLOAT16 = re.compile(r"SPV_[A-Z]+_bfloat16|unknown type name '\w*bfloat1
 _WANTS_FILE = re.compile(r"fatal error: (cannot open file .*|.* file not found)")
 
 
-def build_program(order: BuildProgram, settings: Settings, progress: Callable[[str], None]) -> Record:
-    data = Path(order.source.folder, order.source.main).read_bytes()
+def build_program(command: BuildProgram, settings: Settings, progress: Callable[[str], None]) -> Record:
+    data = Path(command.source.folder, command.source.main).read_bytes()
     record = Record(kind=Record.SPIRV, main=_MAIN)
     if uploaded := spirv.is_spirv(data):
-        if order.build_options.strip():
+        if command.build_options.strip():
             raise InvalidArgument("build options apply to OpenCL C, and this program is SPIR-V; leave them out")
         record.built_by["generator"] = "uploaded"
     else:
-        source, options = _text(data), _checked_options(order.build_options)
+        source, options = _text(data), _checked_options(command.build_options)
         generator = policies.spirv_generator(settings)
         progress(f"compiling OpenCL C to SPIR-V ({generator})")
         data, warnings = _compile(source, options, generator, settings)
@@ -75,7 +75,7 @@ def build_program(order: BuildProgram, settings: Settings, progress: Callable[[s
     )
     record.kernels.extend(module.kernels)
     try:
-        Path(order.output, _MAIN).write_bytes(data)
+        Path(command.output, _MAIN).write_bytes(data)
     except OSError as error:
         raise StorageError(f"cannot write the program: {error.strerror}; check cache_dir's disk") from error
     return record

@@ -7,8 +7,8 @@ from cotiled.compile import package
 from cotiled.drivers.common.model_file import ModelFile
 
 
-def inspect(order: Inspect) -> Inspection:
-    path = Path(order.source.folder, order.source.main)
+def inspect(command: Inspect) -> Inspection:
+    path = Path(command.source.folder, command.source.main)
     if (variants := package.read(path)) is not None:
         # A manifest could say anything of its variants, so every package counts as native.
         files = {place for variant in variants for place in variant.places.values()}

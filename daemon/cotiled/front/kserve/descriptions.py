@@ -7,7 +7,7 @@ from cotile_proto.v1 import inference_pb2 as pb
 from cotile_proto.v1.model_pb2 import Port, Signature
 from cotiled.front.front import Front
 from cotiled.front.kserve.tensors import NAMES, VERSION
-from cotiled.front.models.registry import Named
+from cotiled.front.models.registry import NamedModel
 
 _PLATFORM = "onnxruntime_onnx"
 
@@ -35,7 +35,7 @@ class Descriptions:
         #: For each name: successes and their nanoseconds, failures and theirs, and the time of the latest.
         self._counts: dict[str, list[int]] = {}
 
-    async def named(self, name: str, version: str) -> Named:
+    async def named(self, name: str, version: str) -> NamedModel:
         named = await self._front.names.get(name)
         if version and version != VERSION:
             raise NotFound(f"{name!r} has no version {version[:40]!r}; a named model has only version {VERSION!r}")
@@ -49,15 +49,15 @@ class Descriptions:
         counts[2 * failed + 1] += nanoseconds
         counts[4] = int(now * 1000)
 
-    async def _signature(self, name: str, version: str) -> tuple[Named, Signature]:
+    async def _signature(self, name: str, version: str) -> tuple[NamedModel, Signature]:
         named = await self.named(name, version)
-        assert named.copy.record
-        return named, named.copy.record.signature
+        assert named.instance.record
+        return named, named.instance.record.signature
 
     def _state(self, name: str) -> tuple[str, str]:
         names = self._front.names
         if named := names.all.get(name):
-            if self._front.copies.set_aside(named.copy):
+            if self._front.instances.is_quarantined(named.instance):
                 return "UNAVAILABLE", "it is set aside for crashing the worker"
             return "READY", ""
         return ("LOADING", "") if name in names.arriving else ("UNAVAILABLE", "it could not be loaded")

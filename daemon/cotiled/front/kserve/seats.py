@@ -12,7 +12,7 @@ from cotiled.front.front import Front
 from cotiled.front.identity import Identity
 from cotiled.front.kserve.line import Line, Reader
 from cotiled.front.kserve.tensors import Job
-from cotiled.front.models.registry import Named
+from cotiled.front.models.registry import NamedModel
 from cotiled.front.supervisor.worker import Worker
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class Seat:
         self._preparing = asyncio.Lock()
         #: The client's handle for each name, and the models that those stand for on the present line.
         self._handles: dict[str, int] = {}
-        self._granted: dict[str, Named] = {}
+        self._granted: dict[str, NamedModel] = {}
         self._tickets = itertools.count(1)
         self._verdicts: dict[int, Error] = {}
         #: The unfinished requests for each name, and the number and size of them all.
@@ -47,7 +47,7 @@ class Seat:
         self._count = self._bytes = 0
         self._used = True
 
-    async def run(self, name: str, named: Named, job: Job, read: Reader[T]) -> T:
+    async def run(self, name: str, named: NamedModel, job: Job, read: Reader[T]) -> T:
         """Tries again after a lost worker, alone, until the front lays a loss at this request's door."""
         self._check_room(job.size)
         self._users[name] += 1
@@ -83,20 +83,20 @@ class Seat:
             most = format_size(settings.max_client_memory)
             raise LimitExceeded(f"this caller's unfinished requests would take more than max_client_memory ({most})")
 
-    async def _prepare(self, name: str, named: Named, ticket: int) -> Line:
+    async def _prepare(self, name: str, named: NamedModel, ticket: int) -> Line:
         """A line to the present worker, on which the name has a handle unless the ticket has a verdict."""
         front, client = self._front, self._client
         async with self._preparing:
             if not (self._line and self._line.open and client.child):
                 if self._line:
                     self._line.close()
-                opened, sock = await front.tiles.admit(client, OpenTile())
+                opened, sock = await front.placement.admit(client, OpenTile())
                 self._line = Line(sock, front.settings.max_client_queued)
                 self._granted.clear()
                 if opened.HasField("verdict"):
                     self._verdicts[opened.culprit] = from_failure(opened.verdict)
             latest = front.names.all.get(name, named)
-            if latest.copy.worker is client.worker:  # A request that waited must not bring a replaced model back.
+            if latest.instance.worker is client.worker:  # A request that waited must not bring a replaced model back.
                 named = latest
             if self._granted.get(name) is not named and ticket not in self._verdicts:
                 holding = front.names.holding(client, named)
@@ -108,7 +108,7 @@ class Seat:
         """Lets go of the names that have gone. Returns whether the seat was idle since the last time."""
         for name in [name for name in self._handles if not self._users[name]]:
             named = self._front.names.all.get(name)
-            if not named or named.copy.worker is not self._client.worker:
+            if not named or named.instance.worker is not self._client.worker:
                 self._granted.pop(name, None)
                 self._front.holdings.release(self._client, self._handles.pop(name))
         self._users = +self._users

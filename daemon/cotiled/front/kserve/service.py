@@ -18,7 +18,7 @@ from cotiled.front.identity import Identity
 from cotiled.front.kserve import tensors
 from cotiled.front.kserve.descriptions import Descriptions
 from cotiled.front.kserve.seats import Seats
-from cotiled.front.server.auth import Callers, Context, abort, parse
+from cotiled.front.server.auth import Authenticator, Context, abort, parse
 from cotiled.front.tasks import spawn
 from cotiled.logs import log
 
@@ -42,8 +42,8 @@ _STOPPING = "the daemon is stopping"
 
 
 class InferenceService:
-    def __init__(self, front: Front, callers: Callers) -> None:
-        self._front, self._callers = front, callers
+    def __init__(self, front: Front, auth: Authenticator) -> None:
+        self._front, self._auth = front, auth
         self._seats, self._descriptions = Seats(front), Descriptions(front)
         self._closed = False
         #: For each stream, the task that reads it and the one that writes it.
@@ -77,7 +77,7 @@ class InferenceService:
         async def serve(message: bytes, context: Context) -> Any:
             try:
                 if call not in _OPEN_TO_ALL:
-                    self._callers.identify(context)
+                    self._auth.identify(context)
                 return (await getattr(self._descriptions, call)(parse(kind, message))).SerializeToString()
             except Exception as error:
                 await abort(context, _noted(error))
@@ -86,7 +86,7 @@ class InferenceService:
 
     async def _model_infer(self, message: bytes, context: Context) -> bytes:
         try:
-            identity = self._callers.identify(context)[0]
+            identity = self._auth.identify(context)[0]
             if self._closed:
                 raise Unavailable(_STOPPING)
             return (await self._infer(parse(ModelInferRequest, message), identity, context.peer())).SerializeToString()
@@ -109,7 +109,7 @@ class InferenceService:
             try:
                 job = tensors.to_job(request)
                 read = partial(tensors.to_response, request, limit=front.settings.max_message)
-                seat = self._seats.of(identity, peer, named.copy.worker)
+                seat = self._seats.of(identity, peer, named.instance.worker)
                 response, failed = await seat.run(name, named, job, read), False
                 return response
             finally:
@@ -117,7 +117,7 @@ class InferenceService:
 
     async def _model_stream_infer(self, messages: AsyncIterator[bytes], context: Context) -> None:
         try:
-            identity = self._callers.identify(context)[0]
+            identity = self._auth.identify(context)[0]
             if self._closed:
                 raise Unavailable(_STOPPING)
         except Error as error:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cotile_proto import __version__, blobs
 from cotile_proto.errors import StorageError
-from cotile_proto.v1.internal_pb2 import BuildProgram, CompileModel, Order
+from cotile_proto.v1.internal_pb2 import BuildProgram, Command, CompileModel
 from cotile_proto.v1.model_pb2 import CompileOptions, Device
 from cotile_proto.v1.service_pb2 import CompileRequest
 from cotile_proto.v1.status_pb2 import Totals
@@ -46,7 +46,7 @@ class Recipe(NamedTuple):
         return blobs.of_bytes(repr(facts).encode()).digest
 
 
-class Builder:
+class Compiler:
     def __init__(self, settings: Callable[[], Settings], cache: CompileCache, sources: Sources, jobs: Jobs) -> None:
         self._settings, self.cache, self._sources, self._jobs = settings, cache, sources, jobs
         self._compiling: Once[Entry] = Once(Entry.close)
@@ -59,7 +59,7 @@ class Builder:
         """The entry, which the caller must close, and whether it came from the cache."""
         key = recipe.key(self._settings())
         if rebuild:
-            await asyncio.to_thread(self.cache.shelf.discard, key)
+            await asyncio.to_thread(self.cache.blob_dir.discard, key)
         elif entry := await leased(self.cache.open, key):
             self.totals.cache_hits += 1
             return entry, True
@@ -82,15 +82,15 @@ class Builder:
                     source.dims.update(unit.dims)
                 output = str(lease.folder / "files")
                 if recipe.program:
-                    order = Order(
+                    command = Command(
                         build=BuildProgram(source=staged[0], build_options=recipe.options.build_options, output=output)
                     )
                 else:
                     compile_model = CompileModel(sources=staged, targets=recipe.targets, options=recipe.options)
                     compile_model.output, compile_model.ship = output, recipe.ship
-                    order = Order(compile=compile_model)
+                    command = Command(compile=compile_model)
                 progress("compiling")
-                record = (await self._jobs.run(owner, order, progress)).record
+                record = (await self._jobs.run(owner, command, progress)).record
         except BaseException:
             lease.close()
             raise

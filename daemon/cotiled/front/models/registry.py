@@ -12,18 +12,18 @@ from weakref import WeakValueDictionary
 
 from cotile_proto import options
 from cotile_proto.errors import Cancelled, DeviceLost, Error, InvalidArgument, LimitExceeded, NotFound, PermissionDenied
-from cotile_proto.model_source import Origin
+from cotile_proto.model_source import ModelSource
 from cotile_proto.text import listed
-from cotile_proto.v1.internal_pb2 import Grant, Order
+from cotile_proto.v1.internal_pb2 import Command, SetHandle
 from cotile_proto.v1.service_pb2 import Loaded, LoadRequest, OpenTile, Reply
 from cotiled.config.settings import Settings
 from cotiled.front.identity import Identity
 from cotiled.front.models.handles import Holdings
-from cotiled.front.models.instances import Copies, Copy
+from cotiled.front.models.instances import Instances, ModelInstance
 from cotiled.front.models.sources import Incomplete, Sources, files_of
-from cotiled.front.sessions.table import Client, Clients, Holding
+from cotiled.front.sessions.table import Client, Clients, ModelHandle
 from cotiled.front.supervisor.devices import kind_of
-from cotiled.front.supervisor.placement import Tiles
+from cotiled.front.supervisor.placement import Placement
 from cotiled.front.tasks import Progress, spawn
 from cotiled.logs import log
 from cotiled.store.models import Upload
@@ -34,29 +34,29 @@ _OWN_USER = Identity(os.geteuid()).user
 
 
 @dataclass
-class Named:
+class NamedModel:
     request: LoadRequest
-    copy: Copy
+    instance: ModelInstance
 
     @property
     def device(self) -> str:
-        return kind_of(self.copy.worker.device.name)
+        return kind_of(self.instance.worker.device.name)
 
 
-class Names:
+class Registry:
     def __init__(
         self,
         settings: Callable[[], Settings],
         sources: Sources,
-        copies: Copies,
-        tiles: Tiles,
+        instances: Instances,
+        placement: Placement,
         clients: Clients,
         holdings: Holdings,
     ) -> None:
-        self._settings, self._sources, self._copies, self._tiles = settings, sources, copies, tiles
+        self._settings, self._sources, self._instances, self._placement = settings, sources, instances, placement
         self._clients, self._holdings = clients, holdings
         self._files = NameFiles(Path(settings().state_dir))
-        self.all: dict[str, Named] = {}
+        self.all: dict[str, NamedModel] = {}
         #: Why a name that should be there is not.
         self.failed: dict[str, str] = {}
         #: Those being loaded at a start or a reload. Whoever asks for one meanwhile waits.
@@ -67,7 +67,7 @@ class Names:
     def _changing(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
 
-    async def get(self, name: str) -> Named:
+    async def get(self, name: str) -> NamedModel:
         if name not in self.all and name in self.arriving:
             await asyncio.wait([self.arriving[name]])
         if name in self.all:
@@ -79,7 +79,7 @@ class Names:
     async def open(self, client: Client, name: str, handle: int, progress: Progress) -> Loaded:
         former = client.holdings.get(handle)
         if former and former.name == name and name not in self.all:  # Unloaded, and its holder's worker was lost.
-            former.copy.holders += 1
+            former.instance.holders += 1
             return await self._holdings.grant(client, handle, former, progress)
         while True:
             named = await self.get(name)
@@ -88,22 +88,24 @@ class Names:
                 return loaded
             handle = loaded.handle  # It was replaced meanwhile, before this client was among its followers.
 
-    def holding(self, client: Client, named: Named) -> Holding:
+    def holding(self, client: Client, named: NamedModel) -> ModelHandle:
         """A reference to the model on the client's own tile."""
         request = named.request
-        worker = client.worker = client.worker or named.copy.worker
+        worker = client.worker = client.worker or named.instance.worker
         if kind_of(worker.device.name) != named.device:
             raise InvalidArgument(
                 f"{request.name!r} is on {named.device}, and this client on {worker.device.name}; "
                 f"connect with device={named.device!r}"
             )
         try:
-            copy = self._copies.hold(worker, request.source, request.options, named.copy.owners[0])
+            instance = self._instances.hold(worker, request.source, request.options, named.instance.owners[0])
         except Incomplete:
             raise NotFound(f"the files of {request.name!r} have gone from the store; load it again") from None
-        return Holding(copy, request.options, request.serving, request.name)
+        return ModelHandle(instance, request.options, request.serving, request.name)
 
-    def check_may_set(self, identity: Identity, name: str, same: Callable[[Named], bool] = lambda _: False) -> None:
+    def check_may_set(
+        self, identity: Identity, name: str, same: Callable[[NamedModel], bool] = lambda _: False
+    ) -> None:
         checked(name)
         if name in self.all and same(self.all[name]):
             return
@@ -116,32 +118,34 @@ class Names:
         elif len(self.all) >= _MOST_NAMES:
             raise LimitExceeded(f"the daemon has {_MOST_NAMES} named models already; unload some")
 
-    async def give(self, identity: Identity, request: LoadRequest, copy: Copy) -> None:
+    async def give(self, identity: Identity, request: LoadRequest, instance: ModelInstance) -> None:
         """Names a copy that is loaded."""
-        request = LoadRequest(name=request.name, source=copy.source, options=request.options, serving=request.serving)
+        request = LoadRequest(
+            name=request.name, source=instance.source, options=request.options, serving=request.serving
+        )
 
-        def same(named: Named) -> bool:
+        def same(named: NamedModel) -> bool:
             terms = named.request.options == request.options and named.request.serving == request.serving
-            return terms and named.copy.key == copy.key
+            return terms and named.instance.key == instance.key
 
         async with self._changing(request.name):
             self.check_may_set(identity, request.name, same)
             if request.name in self.all and same(self.all[request.name]):
                 return
-            for blob in files_of(copy.source):
+            for blob in files_of(instance.source):
                 await asyncio.to_thread(self._sources.store.make_durable, blob)
-            await asyncio.to_thread(self._files.save, copy.worker.device.name, request)
-            await self._set(request, copy)
+            await asyncio.to_thread(self._files.save, instance.worker.device.name, request)
+            await self._set(request, instance)
 
-    async def _set(self, request: LoadRequest, copy: Copy) -> None:
+    async def _set(self, request: LoadRequest, instance: ModelInstance) -> None:
         """The old copy serves each client until that client's handle has moved to the new one."""
-        former, named = self.all.get(request.name), Named(request, copy)
+        former, named = self.all.get(request.name), NamedModel(request, instance)
         self.failed.pop(request.name, None)
         if former == named:
             return
-        copy.holders += 1
+        instance.holders += 1
         self.all[request.name] = named
-        log.info("named", name=request.name, model=copy.source.label, replaced=former is not None)
+        log.info("named", name=request.name, model=instance.source.label, replaced=former is not None)
         followers = [
             self._move(client, handle, named)
             for client in self._clients.all()
@@ -152,9 +156,9 @@ class Names:
             await asyncio.shield(asyncio.gather(*followers))
         finally:
             if former:
-                self._let_go(former.copy)
+                self._let_go(former.instance)
 
-    async def _move(self, client: Client, handle: int, named: Named) -> None:
+    async def _move(self, client: Client, handle: int, named: NamedModel) -> None:
         if handle not in client.holdings:
             return
         try:
@@ -165,10 +169,10 @@ class Names:
             notice = Reply(warning=f"{named.request.name!r} was replaced, and this client keeps the old model: {error}")
         spawn(_notify(client, notice))
 
-    def _let_go(self, copy: Copy) -> None:
-        self._copies.release(copy)
-        if not copy.holders and copy.id in self._copies.all:
-            self._copies.unload(copy)
+    def _let_go(self, instance: ModelInstance) -> None:
+        self._instances.release(instance)
+        if not instance.holders and instance.id in self._instances.all:
+            self._instances.unload(instance)
 
     async def remove(self, identity: Identity, name: str) -> None:
         if name not in self.failed:
@@ -182,7 +186,7 @@ class Names:
     def _forget(self, name: str) -> None:
         self.failed.pop(name, None)
         if named := self.all.pop(name, None):
-            self._let_go(named.copy)
+            self._let_go(named.instance)
 
     def restore(self) -> None:
         """At a start."""
@@ -218,23 +222,23 @@ class Names:
 
     async def _load(self, device: str, request: LoadRequest) -> None:
         try:
-            worker = await self._tiles.worker(OpenTile(device=device))
+            worker = await self._placement.worker(OpenTile(device=device))
         except NotFound:  # The CPU may have been split otherwise.
-            worker = await self._tiles.worker(OpenTile(device=kind_of(device)))
-        await self._tiles.claim(worker)
-        copy = self._copies.hold(worker, request.source, request.options, _OWN_USER)
+            worker = await self._placement.worker(OpenTile(device=kind_of(device)))
+        await self._placement.claim(worker)
+        instance = self._instances.hold(worker, request.source, request.options, _OWN_USER)
         try:
             for attempts_left in range(3, -1, -1):
                 with suppress(DeviceLost) if attempts_left else ExitStack():
-                    grant = Grant(model=copy.id, serving=request.serving, options=request.options)
-                    await worker.call(await self._copies.load(copy), Order(grant=grant))
+                    set_handle = SetHandle(model=instance.id, serving=request.serving, options=request.options)
+                    await worker.call(await self._instances.load(instance), Command(set_handle=set_handle))
                     break
-            await self._set(request, copy)
+            await self._set(request, instance)
         finally:
-            self._copies.release(copy)
+            self._instances.release(instance)
 
     async def _load_configured(self, name: str, model: dict[str, Any]) -> None:
-        origin, device = await asyncio.to_thread(Origin, model.pop("path")), model.pop("device")
+        origin, device = await asyncio.to_thread(ModelSource, model.pop("path")), model.pop("device")
         compile_options, serving = options.load_options(model)
         with ExitStack() as leases:
             while True:
@@ -249,7 +253,7 @@ class Names:
                 device, LoadRequest(name=name, source=whole.source, options=compile_options, serving=serving)
             )
 
-    def _store(self, origin: Origin, digest: str, leases: ExitStack) -> None:
+    def _store(self, origin: ModelSource, digest: str, leases: ExitStack) -> None:
         upload = None
         for blob, offset, data in origin.pieces(digest):
             if upload is None:

@@ -60,7 +60,7 @@ class Results:
     def _read(self, key: str, name: str, offset: int) -> bytes:
         """Unchecked: the client has each file's checksum."""
         try:
-            with open(self._cache.shelf.root / key / "files" / name, "rb") as file:
+            with open(self._cache.blob_dir.root / key / "files" / name, "rb") as file:
                 file.seek(offset)
                 return file.read(blobs.CHUNK_BYTES)
         except OSError:

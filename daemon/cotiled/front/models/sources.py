@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cotile_proto import __version__, blobs
 from cotile_proto.errors import InvalidModel
-from cotile_proto.v1.internal_pb2 import Inspect, Inspection, Order, Staged
+from cotile_proto.v1.internal_pb2 import Command, Inspect, Inspection, Staged
 from cotile_proto.v1.model_pb2 import Blob, Source
 from cotile_proto.v1.service_pb2 import Need
 from cotiled.front.supervisor.jobs import Jobs
@@ -78,7 +78,7 @@ class Sources:
 
         async def inspect(_: object) -> Inspection:
             async with self.staged(source) as staged:
-                inspection = (await self._jobs.run(owner, Order(inspect=Inspect(source=staged)))).inspection
+                inspection = (await self._jobs.run(owner, Command(inspect=Inspect(source=staged)))).inspection
             self.store.note_inspection(source.main, key, inspection)
             return inspection
 

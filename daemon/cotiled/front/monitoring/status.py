@@ -23,23 +23,23 @@ def _resident(pid: int) -> int:
 def status(front: Front, viewer: Client | None) -> Status:
     """A viewer who is no administrator is not told what other users' models and programs are."""
     sees_all = viewer is None or viewer.identity.is_administrator(front.settings)
-    result = Status(pid=os.getpid(), version=__version__, policy=front.policy(), totals=front.builder.totals)
+    result = Status(pid=os.getpid(), version=__version__, policy=front.policy(), totals=front.compiler.totals)
     result.uptime_seconds = time.monotonic() - front.started
     result.memory.resident_bytes = sum(map(_resident, [os.getpid(), *(job.pid for job in front.jobs.children)]))
-    workers = front.tiles.workers
+    workers = front.placement.workers
 
     for device in front.catalog.known():
         entry = result.devices.add(name=device.name)
         if worker := workers.get(device.name):
-            entry.MergeFrom(worker.figures.device)
-            entry.restarts, entry.clients = worker.restarts, len(front.tiles.clients_of(worker))
+            entry.MergeFrom(worker.statistics.device)
+            entry.restarts, entry.clients = worker.restarts, len(front.placement.clients_of(worker))
             if worker.child:
                 entry.worker_pid = worker.child.pid
                 entry.memory.resident_bytes = _resident(worker.child.pid)
         for name in Memory.DESCRIPTOR.fields_by_name:
             setattr(result.memory, name, getattr(result.memory, name) + getattr(entry.memory, name))
 
-    pushed = {figures.id: figures for worker in workers.values() for figures in worker.figures.clients}
+    pushed = {statistics.id: statistics for worker in workers.values() for statistics in worker.statistics.clients}
     for client in front.clients.all():
         # A connection that only looks on, as `cotile status` does, is not among the clients.
         if client.greeted and (client.worker or client is not viewer):
@@ -50,28 +50,28 @@ def status(front: Front, viewer: Client | None) -> Status:
             if viewer is None or viewer.identity.uid is not None or viewer.owner == client.owner:
                 shown.MergeFrom(type(shown)(pid=client.identity.pid, uid=client.identity.uid, name=client.name))
 
-    used = {figures.id: figures for worker in workers.values() for figures in worker.figures.models}
-    holders = [{holding.copy.id for holding in client.holdings.values()} for client in front.clients.all()]
-    for copy in front.copies.all.values():
-        names = sorted(name for name, named in front.names.all.items() if named.copy.key == copy.key)
-        visible = sees_all or names or (viewer and viewer.owner in copy.owners)
-        if copy.child and copy.record:
+    used = {statistics.id: statistics for worker in workers.values() for statistics in worker.statistics.models}
+    holders = [{holding.instance.id for holding in client.holdings.values()} for client in front.clients.all()]
+    for instance in front.instances.all.values():
+        names = sorted(name for name, named in front.names.all.items() if named.instance.key == instance.key)
+        visible = sees_all or names or (viewer and viewer.owner in instance.owners)
+        if instance.child and instance.record:
             model = ModelStatus(
-                id=copy.id, names=names, device=copy.worker.device.name, precision=copy.record.precision
+                id=instance.id, names=names, device=instance.worker.device.name, precision=instance.record.precision
             )
             model.clients, model.not_merged = (
-                sum(copy.id in held for held in holders),
-                copy.record.signature.unmergeable,
+                sum(instance.id in held for held in holders),
+                instance.record.signature.unmergeable,
             )
-            model.MergeFrom(used.get(copy.id, ModelStatus()))
+            model.MergeFrom(used.get(instance.id, ModelStatus()))
             if visible:
-                model.label, model.digest = copy.source.label, copy.source.main.digest
+                model.label, model.digest = instance.source.label, instance.source.main.digest
             elif model.not_merged:
                 model.not_merged = "its rows are not independent"
-            (result.programs if copy.recipe.program else result.models).append(model)
-        elif visible and front.copies.set_aside(copy):
+            (result.programs if instance.recipe.program else result.models).append(model)
+        elif visible and front.instances.is_quarantined(instance):
             result.warnings.append(
-                f"{copy.source.label!r} is set aside for crashing the worker; SIGHUP lets it try again"
+                f"{instance.source.label!r} is set aside for crashing the worker; SIGHUP lets it try again"
             )
 
     for name, why in front.names.failed.items():

@@ -17,7 +17,7 @@ from cotile_proto.v1 import service_pb2
 from cotile_proto.v1.service_pb2 import Progress, Reply, Request
 from cotile_proto.v1.values_pb2 import Empty
 from cotiled.front.front import Front
-from cotiled.front.server.auth import Callers, Context, abort, parse
+from cotiled.front.server.auth import Authenticator, Context, abort, parse
 from cotiled.front.server.relay import Payloads, Relay, send_in_chunks
 from cotiled.front.sessions.session import Conversation, carry_out
 from cotiled.front.tasks import spawn
@@ -49,9 +49,9 @@ class _Attached:
             self.relay = Relay(sock, partial(send_in_chunks, self._write))
         await self._send(reply)
 
-    async def serve(self, messages: AsyncIterator[bytes], callers: Callers, gathering: Counter[str]) -> None:
+    async def serve(self, messages: AsyncIterator[bytes], auth: Authenticator, gathering: Counter[str]) -> None:
         try:
-            client = self._front.clients.add(callers.identify(self._context)[0], "grpc", self._send)
+            client = self._front.clients.add(auth.identify(self._context)[0], "grpc", self._send)
         except Error as error:
             return await self._send(Reply(failure=to_failure(error)))
         self._payloads = Payloads(self._front.settings, client.identity.user, gathering)
@@ -88,8 +88,8 @@ class _Attached:
 
 
 class CotileService:
-    def __init__(self, front: Front, callers: Callers) -> None:
-        self._front, self._callers = front, callers
+    def __init__(self, front: Front, auth: Authenticator) -> None:
+        self._front, self._auth = front, auth
         self._streams: dict[_Attached, asyncio.Task[None]] = {}
         self._gathering: Counter[str] = Counter()
 
@@ -111,7 +111,7 @@ class CotileService:
 
     async def _attach(self, messages: AsyncIterator[bytes], context: Context) -> None:
         stream = _Attached(self._front, context)
-        task = self._streams[stream] = spawn(stream.serve(messages, self._callers, self._gathering))
+        task = self._streams[stream] = spawn(stream.serve(messages, self._auth, self._gathering))
         try:
             await asyncio.wait([task])
         finally:
@@ -136,7 +136,7 @@ class CotileService:
         async def no_notices(reply: Reply, fd: int | None) -> None:
             pass
 
-        identity, attached = self._callers.identify(context)
+        identity, attached = self._auth.identify(context)
         client = attached or self._front.clients.add(identity, "grpc", no_notices)
         stages: asyncio.Queue[str | None] = asyncio.Queue()
         work = asyncio.ensure_future(carry_out(self._front, client, request, stages.put_nowait))

@@ -49,7 +49,7 @@ def parse(kind: type[M], message: bytes) -> M:
         raise InvalidArgument(f"that was no {kind.__name__}") from None
 
 
-class Callers:
+class Authenticator:
     def __init__(self, front: Front) -> None:
         self._front = front
         private = not front.settings.socket_mode & 0o077

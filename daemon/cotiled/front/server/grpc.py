@@ -12,7 +12,7 @@ from cotiled.front.front import Front
 from cotiled.front.kserve import service as inference
 from cotiled.front.server import health
 from cotiled.front.server.attach import SERVICE, CotileService
-from cotiled.front.server.auth import Callers
+from cotiled.front.server.auth import Authenticator
 from cotiled.front.tasks import spawn
 from cotiled.logs import log
 
@@ -20,9 +20,9 @@ from cotiled.logs import log
 class GrpcServer:
     def __init__(self, front: Front) -> None:
         self._front, settings = front, front.settings
-        self.callers = Callers(front)
-        self._cotile = CotileService(front, self.callers)
-        self._inference = inference.InferenceService(front, self.callers)
+        self.auth = Authenticator(front)
+        self._cotile = CotileService(front, self.auth)
+        self._inference = inference.InferenceService(front, self.auth)
         services = [SERVICE.full_name, inference.SERVICE.full_name]
         self._health = health.Health(services)
         self.server = grpc.aio.server(

@@ -10,7 +10,7 @@ from cotile_proto import PROTOCOL, __version__
 from cotile_proto.errors import Error, InvalidArgument, LimitExceeded, Unsupported
 from cotile_proto.tensors.shapes import Contract
 from cotile_proto.v1 import service_pb2 as pb
-from cotile_proto.v1.internal_pb2 import Order
+from cotile_proto.v1.internal_pb2 import Command
 from cotile_proto.v1.model_pb2 import Source
 from cotile_proto.v1.service_pb2 import Reply
 from cotiled.front.front import Front
@@ -18,7 +18,7 @@ from cotiled.front.models.compiler import Recipe
 from cotiled.front.models.handles import held
 from cotiled.front.models.sources import Incomplete
 from cotiled.front.monitoring.status import status
-from cotiled.front.sessions.table import Client, Holding
+from cotiled.front.sessions.table import Client, ModelHandle
 from cotiled.front.tasks import Progress
 from cotiled.logs import log
 from cotiled.store.blob_dir import Lease
@@ -27,7 +27,7 @@ from cotiled.store.models import DamagedSource, Upload
 _MOST_TARGETS = _MOST_UNITS = 32
 
 
-class Operations:
+class Handlers:
     """One request of one client. Each public method is named after the operation that it carries out."""
 
     def __init__(self, front: Front, client: Client, progress: Progress) -> None:
@@ -54,7 +54,7 @@ class Operations:
                 if not client.upload or client.upload.blob != piece.blob:
                     raise InvalidArgument("no upload of this file is under way; begin at offset 0")
                 lease = await _write(client, client.upload, piece)
-                front.builder.totals.uploaded_bytes += len(piece.data)
+                front.compiler.totals.uploaded_bytes += len(piece.data)
                 if not lease:
                     return Reply()
                 client.keep_uploaded(lease)
@@ -73,7 +73,7 @@ class Operations:
         front, client = self._front, self._client
         if not request.HasField("source"):
             return Reply(loaded=await front.names.open(client, request.name, request.handle, self._progress))
-        worker = await front.tiles.bind(client, pb.OpenTile())
+        worker = await front.placement.bind(client, pb.OpenTile())
         if request.program != worker.device.name.startswith("sycl:"):
             runs, others = (
                 ("models", "a sycl device for kernels")
@@ -87,7 +87,7 @@ class Operations:
             if request.program:
                 raise InvalidArgument("only a model can have a name")
             front.names.check_may_set(
-                client.identity, request.name, lambda named: named.copy.source.main == request.source.main
+                client.identity, request.name, lambda named: named.instance.source.main == request.source.main
             )
         return await self._with_sources(
             [request.source], request.program, lambda sources: self._load(request, sources[0])
@@ -96,12 +96,12 @@ class Operations:
     async def _load(self, request: pb.LoadRequest, source: Source) -> Reply:
         front, client = self._front, self._client
         assert client.worker
-        copy = front.copies.hold(client.worker, source, request.options, client.owner, program=request.program)
-        holding = Holding(copy, request.options, request.serving)
+        instance = front.instances.hold(client.worker, source, request.options, client.owner, program=request.program)
+        holding = ModelHandle(instance, request.options, request.serving)
         loaded = await front.holdings.grant(client, request.handle, holding, self._progress)
         if request.name:
             try:
-                await front.names.give(client.identity, request, copy)
+                await front.names.give(client.identity, request, instance)
             except BaseException:
                 if loaded.handle in client.holdings:
                     front.holdings.release(client, loaded.handle)
@@ -155,28 +155,28 @@ class Operations:
                 pb.CompileRequest.Unit(source=source, dims=unit.dims)
                 for source, unit in zip(sources, request.units, strict=True)
             ]
-            entry, cached = await front.builder.entry(
+            entry, cached = await front.compiler.entry(
                 Recipe(units, targets, request.options, ship=True), client.owner, self._progress
             )
-            front.builder.results.keep(client.owner, entry)
+            front.compiler.results.keep(client.owner, entry)
             return Reply(compiled=pb.Compiled(key=entry.key, record=entry.record, cached=cached))
 
         return await self._with_sources([unit.source for unit in request.units], False, build)
 
     async def fetch(self, request: pb.FetchRequest) -> Reply:
-        return Reply(fetched=pb.Chunk(data=await self._front.builder.results.fetch(self._client.owner, request)))
+        return Reply(fetched=pb.Chunk(data=await self._front.compiler.results.fetch(self._client.owner, request)))
 
     async def output_shapes(self, request: pb.ShapesRequest) -> Reply:
         if request.name:
             named = await self._front.names.get(request.name)
-            copy, options = named.copy, named.request.options
+            instance, options = named.instance, named.request.options
         else:
             holding = held(self._client, request.model)
-            copy, options = holding.copy, holding.options
-        assert copy.record
+            instance, options = holding.instance, holding.options
+        assert instance.record
         given = {name: tuple(shape.dims) for name, shape in request.inputs.shapes.items()}
         reply = Reply(shapes=pb.Shapes())
-        for name, shape in Contract(copy.record.signature, options.bounds).output_shapes(given).items():
+        for name, shape in Contract(instance.record.signature, options.bounds).output_shapes(given).items():
             reply.shapes.shapes[name].unknown_rank = shape is None
             reply.shapes.shapes[name].dims.extend(-1 if size is None else size for size in shape or ())
         return reply
@@ -199,18 +199,22 @@ class Operations:
         if request.HasField("sync_each_submission"):
             self._client.identity.require_administrator(front.settings, "changing a policy")
             changed = dataclasses.replace(front.settings, sync_each_submission=request.sync_each_submission)
-            front.tiles.check_alone(changed)
+            front.placement.check_alone(changed)
             front.settings = changed
             log.info("the policy changed", sync_each_submission=request.sync_each_submission)
             # Answered when the workers have it. One that does not answer will be replaced, and its heir told.
-            told = [w.call(w.child, Order(settings=changed.to_json())) for w in front.tiles.workers.values() if w.child]
+            told = [
+                w.call(w.child, Command(settings=changed.to_json()))
+                for w in front.placement.workers.values()
+                if w.child
+            ]
             await asyncio.gather(*told, return_exceptions=True)
         return Reply(policy=front.policy())
 
     async def cache(self, request: pb.CacheRequest) -> Reply:
         front = self._front
         self._client.identity.require_administrator(front.settings, "managing the cache")
-        report = await asyncio.to_thread(front.builder.cache.manage, request)
+        report = await asyncio.to_thread(front.compiler.cache.manage, request)
         report.limit_bytes = front.settings.max_cache
         return Reply(cache=report)
 

@@ -10,7 +10,7 @@ import structlog
 from cotile_proto.errors import Cancelled, Error, InvalidArgument, LimitExceeded, Unavailable, Unsupported, to_failure
 from cotile_proto.v1.service_pb2 import OpenTile, Progress, Reply, Request
 from cotiled.front.front import Front
-from cotiled.front.sessions.handlers import Operations
+from cotiled.front.sessions.handlers import Handlers
 from cotiled.front.sessions.table import Client
 from cotiled.front.tasks import spawn
 from cotiled.logs import log
@@ -24,7 +24,7 @@ _MOST_AT_ONCE = 256
 async def carry_out(front: Front, client: Client, request: Request, progress: Callable[[str], object]) -> Reply:
     """Any operation of the front's but OpenTile."""
     name = request.WhichOneof("operation") or ""
-    method = getattr(Operations(front, client, progress), name, None)
+    method = getattr(Handlers(front, client, progress), name, None)
     if method is None:
         raise Unsupported("the front has no such operation; the daemon may be older than the client")
     if front.stopping.is_set() and name not in ("status", "release", "stop", "fetch"):
@@ -111,8 +111,8 @@ class Conversation:
             raise Unavailable("the daemon is stopping")
         if wanted.model and not (wanted.device or self._client.worker):
             named = await front.names.get(wanted.model)
-            wanted.device = named.device if wanted.HasField("tile") else named.copy.worker.device.name
-        opened, sock = await front.tiles.admit(self._client, wanted)
+            wanted.device = named.device if wanted.HasField("tile") else named.instance.worker.device.name
+        opened, sock = await front.placement.admit(self._client, wanted)
         return Reply(id=request, tile=opened), sock
 
     async def _reply(self, request: int, reply: Reply) -> None:

@@ -13,8 +13,8 @@ from cotile_proto.v1.model_pb2 import CompileOptions
 from cotile_proto.v1.service_pb2 import Hello, Reply, Serving, TileOpened
 from cotiled.config.settings import Settings
 from cotiled.front.identity import Identity
-from cotiled.front.models.instances import Copy
-from cotiled.front.supervisor.process import Child
+from cotiled.front.models.instances import ModelInstance
+from cotiled.front.supervisor.process import ChildProcess
 from cotiled.front.supervisor.worker import Worker
 from cotiled.store.blob_dir import Lease
 from cotiled.store.models import Upload
@@ -27,8 +27,8 @@ _UPLOADS_KEPT = 256
 
 
 @dataclass
-class Holding:
-    copy: Copy
+class ModelHandle:
+    instance: ModelInstance
     options: CompileOptions
     serving: Serving
     #: The name that it follows, if it was opened by one.
@@ -43,10 +43,10 @@ class Client:
         self.greeted = False
         self.worker: Worker | None = None
         #: The worker process that has admitted it.
-        self.child: Child | None = None
+        self.child: ChildProcess | None = None
         #: For its next OpenTile: the retry that cost the last worker.
         self.verdict = TileOpened()
-        self.holdings: dict[int, Holding] = {}
+        self.holdings: dict[int, ModelHandle] = {}
         self.upload: Upload | None = None
         self.uploading = asyncio.Lock()
         #: What it has uploaded and not yet loaded, which a full store must not evict meanwhile.

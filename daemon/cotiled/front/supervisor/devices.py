@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from cotile_proto.errors import Error, InvalidArgument, NotFound
 from cotile_proto.paths import install_hint
 from cotile_proto.text import listed
-from cotile_proto.v1.internal_pb2 import Order
+from cotile_proto.v1.internal_pb2 import Command
 from cotile_proto.v1.model_pb2 import Device
 from cotile_proto.v1.service_pb2 import OpenTile
 from cotile_proto.v1.status_pb2 import Devices
@@ -31,7 +31,7 @@ def cpu_tiles(count: int, runtime: dict[str, str]) -> list[Device]:
     groups = host.core_groups()
     if count > len(groups):
         raise InvalidArgument(f"cpu_tiles: {count} tiles need as many cores, and the daemon may use {len(groups)}")
-    tiles = []
+    placement = []
     for index in range(count):
         part = groups[index * len(groups) // count : (index + 1) * len(groups) // count]
         tile = Device(name=_CPU, target=_CPU, type="cpu", provider="CPUExecutionProvider", runtime=runtime)
@@ -39,11 +39,11 @@ def cpu_tiles(count: int, runtime: dict[str, str]) -> list[Device]:
         if count > 1:
             tile.name = f"{_CPU}.{index}"
             tile.cores.extend(cpu for group in part for cpu in group)
-        tiles.append(tile)
-    return tiles
+        placement.append(tile)
+    return placement
 
 
-class Catalog:
+class DeviceCatalog:
     def __init__(self, settings: Settings, jobs: Jobs) -> None:
         self._jobs, self._only = jobs, settings.only_device
         self._installed = installation.versions()
@@ -57,7 +57,7 @@ class Catalog:
     async def _of(self, driver: str) -> Devices:
         async def ask(_: object) -> Devices:
             try:
-                self._found[driver] = (await self._jobs.run("", Order(discover=driver))).devices
+                self._found[driver] = (await self._jobs.run("", Command(discover=driver))).devices
             except Error as error:
                 return Devices(problems=[f"{driver}: {error}"])
             return self._found[driver]
@@ -117,10 +117,12 @@ class Catalog:
         """`load` says how busy a tile is, by its name."""
         spec = request.device or await self._for_providers(request.providers) or self._only or _CPU
         candidates, name = await self._candidates(spec), _full_name(spec)
-        tiles = [d for d in candidates if not d.virtual and self._served(d) and kind_of(d.name) == name]
-        if len(tiles) > 1:
+        placement = [d for d in candidates if not d.virtual and self._served(d) and kind_of(d.name) == name]
+        if len(placement) > 1:
             return (
-                tiles[request.tile % len(tiles)] if request.HasField("tile") else min(tiles, key=lambda d: load(d.name))
+                placement[request.tile % len(placement)]
+                if request.HasField("tile")
+                else min(placement, key=lambda d: load(d.name))
             )
         return await self._select(spec, candidates, compiling=False)
 

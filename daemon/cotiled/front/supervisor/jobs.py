@@ -9,11 +9,11 @@ import psutil
 
 from cotile_proto.errors import CompileError, LimitExceeded
 from cotile_proto.text import format_size
-from cotile_proto.v1.internal_pb2 import Order, Report
+from cotile_proto.v1.internal_pb2 import Command, Response
 from cotiled import host
 from cotiled.config.settings import Settings
 from cotiled.drivers.common import targets
-from cotiled.front.supervisor.process import Child, ChildEnded
+from cotiled.front.supervisor.process import ChildProcess, ProcessEnded
 from cotiled.front.tasks import Progress
 
 _IDLE = 3.0
@@ -38,48 +38,50 @@ class Jobs:
         self._compiles = asyncio.Semaphore(settings().compile_jobs)
         #: Inspecting and discovering are short, and do not wait behind compiles.
         self._lookups = asyncio.Semaphore(2)
-        self._idle: dict[Child, tuple[str, asyncio.TimerHandle]] = {}
-        self.children: set[Child] = set()
+        self._idle: dict[ChildProcess, tuple[str, asyncio.TimerHandle]] = {}
+        self.children: set[ChildProcess] = set()
 
-    async def run(self, user: str, order: Order, progress: Progress | None = None) -> Report:
+    async def run(self, user: str, command: Command, progress: Progress | None = None) -> Response:
         """Cancelling this kills the job."""
-        compiling = order.WhichOneof("kind") in ("compile", "build")
+        compiling = command.WhichOneof("kind") in ("compile", "build")
         slots = self._compiles if compiling else self._lookups
         if slots.locked() and progress:
             progress("waiting for other compiles")
         async with slots:
             child = self._take(user)
-            order.settings = self._settings().to_json()
+            command.settings = self._settings().to_json()
             try:
-                report = await self._supervise(child, asyncio.ensure_future(child.call(order, progress=progress)))
+                report = await self._supervise(child, asyncio.ensure_future(child.call(command, progress=progress)))
             except BaseException:
                 child.kill()
                 await asyncio.wait([child.ended], timeout=5)  # Its files are removed next.
                 raise
             # Discovery loads every provider, and a compile should meet only its own.
-            spoilt = order.HasField("discover") or targets.spoils_job(order.compile.targets, order.compile.options)
+            spoilt = command.HasField("discover") or targets.spoils_job(
+                command.compile.targets, command.compile.options
+            )
             if spoilt or (compiling and _memory(child.pid) > _BLOATED):
                 child.kill()
             else:
                 self._idle[child] = user, asyncio.get_running_loop().call_later(_IDLE, self._retire, child)
             return report
 
-    def _take(self, user: str) -> Child:
+    def _take(self, user: str) -> ChildProcess:
         for child, (owner, timer) in self._idle.items():
             if owner == user:
                 timer.cancel()
                 del self._idle[child]
                 return child
-        child = Child("cotiled.compile", self._settings())
+        child = ChildProcess("cotiled.compile", self._settings())
         self.children.add(child)
         child.on_end = lambda _: (self.children.discard(child), self._retire(child))  # type: ignore[func-returns-value]
         return child
 
-    def _retire(self, child: Child) -> None:
+    def _retire(self, child: ChildProcess) -> None:
         self._idle.pop(child, None)
         child.kill()
 
-    async def _supervise(self, child: Child, call: asyncio.Future[Report]) -> Report:
+    async def _supervise(self, child: ChildProcess, call: asyncio.Future[Response]) -> Response:
         settings, began = self._settings(), time.monotonic()
         try:
             while not (await asyncio.wait([call], timeout=0.1))[0]:
@@ -90,7 +92,7 @@ class Jobs:
                 if _memory(child.pid) > (limit := settings.compile_memory or host.memory()[0] * 3 // 4):
                     raise LimitExceeded(f"the compile took more memory than compile_memory ({format_size(limit)})")
             return call.result()
-        except ChildEnded as ended:
+        except ProcessEnded as ended:
             raise CompileError(f"the compile process {ended}; if that happens again, the model is the cause") from None
         finally:
             call.cancel()

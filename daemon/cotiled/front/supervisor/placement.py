@@ -5,21 +5,23 @@ from collections.abc import Callable
 
 from cotile_proto.errors import DeviceLost, InvalidArgument, PolicyError, to_failure
 from cotile_proto.ipc import packets
-from cotile_proto.v1.internal_pb2 import Admit, Order
+from cotile_proto.v1.internal_pb2 import Admit, Command
 from cotile_proto.v1.service_pb2 import OpenTile, TileOpened
 from cotiled import policies
 from cotiled.config.settings import Settings
-from cotiled.front.models.instances import Copies
+from cotiled.front.models.instances import Instances
 from cotiled.front.sessions.table import Client, Clients
-from cotiled.front.supervisor.devices import Catalog, kind_of
+from cotiled.front.supervisor.devices import DeviceCatalog, kind_of
 from cotiled.front.supervisor.worker import Loss, Worker
 
 _ATTEMPTS = 3
 
 
-class Tiles:
-    def __init__(self, settings: Callable[[], Settings], catalog: Catalog, clients: Clients, copies: Copies) -> None:
-        self._settings, self._catalog, self._clients, self._copies = settings, catalog, clients, copies
+class Placement:
+    def __init__(
+        self, settings: Callable[[], Settings], catalog: DeviceCatalog, clients: Clients, instances: Instances
+    ) -> None:
+        self._settings, self._catalog, self._clients, self._instances = settings, catalog, clients, instances
         self.workers: dict[str, Worker] = {}
 
     def clients_of(self, worker: Worker | None) -> list[Client]:
@@ -30,7 +32,7 @@ class Tiles:
         device = await self._catalog.choose(request, self._load)
         if device.name not in self.workers:
             worker = self.workers[device.name] = Worker(device, self._settings)
-            worker.on_report = self._copies.hear
+            worker.on_response = self._instances.hear
             worker.on_loss = lambda loss: self._lost(worker, loss)
         return self.workers[device.name]
 
@@ -38,29 +40,29 @@ class Tiles:
         """By clients, and among equals by the work that they have queued."""
         if not (worker := self.workers.get(name)):
             return 0
-        queued = worker.figures.device.usage.queued
+        queued = worker.statistics.device.usage.queued
         return len(self.clients_of(worker)) + queued / (queued + 1)
 
     async def claim(self, worker: Worker) -> None:
         """Stops the idle workers that a policy will not have beside this one, or refuses."""
         others = [other.device for other in self.workers.values() if other.child or self.clients_of(other)]
-        for device in policies.rivals(self._settings(), worker.device, others):
+        for device in policies.conflicting_devices(self._settings(), worker.device, others):
             rival = self.workers[device.name]
-            copies = [copy for copy in self._copies.all.values() if copy.worker is rival]
-            if self.clients_of(rival) or any(copy.holders for copy in copies):
+            instances = [instance for instance in self._instances.all.values() if instance.worker is rival]
+            if self.clients_of(rival) or any(instance.holders for instance in instances):
                 raise PolicyError(
                     f"{device.name} is in use on the same GPU tile as {worker.device.name}, and under a safety "
                     f"policy one driver holds a tile at a time; use {device.name}, or wait for its clients to leave"
                 )
-            for copy in copies:
-                self._copies.unload(copy)
+            for instance in instances:
+                self._instances.unload(instance)
             await rival.stop()
 
     def check_alone(self, settings: Settings) -> None:
         """Refuses settings under which the workers that run now could not all stay."""
         running = [worker.device for worker in self.workers.values() if worker.child]
         for device in running:
-            for rival in policies.rivals(settings, device, running):
+            for rival in policies.conflicting_devices(settings, device, running):
                 raise PolicyError(
                     f"{device.name} and {rival.name} both hold one GPU tile, which that policy forbids; "
                     "restart the daemon with it"
@@ -92,7 +94,7 @@ class Tiles:
             try:
                 with workers:
                     child = await worker.ready()
-                    await worker.call(child, Order(admit=admit), workers.fileno())
+                    await worker.call(child, Command(admit=admit), workers.fileno())
                 break
             except BaseException as error:
                 theirs.close()
@@ -110,4 +112,4 @@ class Tiles:
             if loss.culprit and loss.culprit.client == client.id:
                 verdict = DeviceLost(f"{loss.how} while it ran this request alone")
                 client.verdict = TileOpened(verdict=to_failure(verdict), culprit=loss.culprit.ticket)
-        self._copies.lost(worker, loss)
+        self._instances.lost(worker, loss)

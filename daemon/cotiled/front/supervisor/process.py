@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 
 from cotile_proto.errors import Error, LimitExceeded, Unsupported, from_failure
 from cotile_proto.ipc import packets
-from cotile_proto.v1.internal_pb2 import Order, Report
+from cotile_proto.v1.internal_pb2 import Command, Response
 from cotiled import installation
 from cotiled.config.settings import Settings
 from cotiled.front.peer import Peer
@@ -32,16 +32,16 @@ CHANGED = (
 _DYING = 5.0
 
 
-class ChildEnded(Exception):
+class ProcessEnded(Exception):
     """Says how: "was killed by SIGSEGV"."""
 
 
-class Child:
+class ChildProcess:
     """Spawned, never forked. It is killed with all that it started, and dies by itself with the front."""
 
     def __init__(self, module: str, settings: Settings) -> None:
         #: Gets what the child says unasked.
-        self.on_report: Callable[[Report], object] = lambda _: None
+        self.on_response: Callable[[Response], object] = lambda _: None
         #: Gets the exit status, before anyone who waits for an answer hears of the end.
         self.on_end: Callable[[int], object] = lambda _: None
         own = (
@@ -73,32 +73,32 @@ class Child:
             theirs.close()
         self.pid = self._process.pid
         self._peer, self._ids = Peer(ours), itertools.count(1)
-        self._waiting: dict[int, tuple[asyncio.Future[Report], Progress | None]] = {}
+        self._waiting: dict[int, tuple[asyncio.Future[Response], Progress | None]] = {}
         self._failure: Exception | None = None
         assert self._process.stdout
         # A compiler's chatter is of use only to someone who is looking for it.
         _log_output(self._process.stdout, self.pid, "debug" if module.endswith("compile") else "warning")
         self.ended = spawn(self._listen())
 
-    async def call(self, order: Order, fd: int | None = None, progress: Progress | None = None) -> Report:
+    async def call(self, command: Command, fd: int | None = None, progress: Progress | None = None) -> Response:
         """Raises the child's error, or ChildEnded."""
         if self.ended.done():
-            raise self._failure or ChildEnded("has ended")
-        order.id, answer = next(self._ids), asyncio.get_running_loop().create_future()
-        self._waiting[order.id] = answer, progress
+            raise self._failure or ProcessEnded("has ended")
+        command.id, answer = next(self._ids), asyncio.get_running_loop().create_future()
+        self._waiting[command.id] = answer, progress
         try:
-            await self._peer.send(order.SerializeToString(), fd)
-            report: Report = await answer
+            await self._peer.send(command.SerializeToString(), fd)
+            report: Response = await answer
         finally:
-            del self._waiting[order.id]
+            del self._waiting[command.id]
         if report.HasField("failure"):
             log.debug("an order failed", child=self.pid, error=report.failure.message)
             report.failure.message = self._paths.sub("", report.failure.message)
             raise from_failure(report.failure)
         return report
 
-    def tell(self, order: Order) -> None:
-        spawn(self._peer.send(order.SerializeToString()))
+    def tell(self, command: Command) -> None:
+        spawn(self._peer.send(command.SerializeToString()))
 
     def kill(self) -> None:
         if self._process.returncode is None:  # Until it is reaped, its id can be no other process's.
@@ -109,7 +109,7 @@ class Child:
         """Returns the exit status."""
         with suppress(EOFError, Error, DecodeError):
             while True:
-                self._hear(Report.FromString((await self._peer.receive())[0]))
+                self._hear(Response.FromString((await self._peer.receive())[0]))
         self.kill()
         self._peer.close()
         assert self._process.stdin
@@ -118,7 +118,7 @@ class Child:
         if status > 0 and installation.stamp() != INSTALLED:  # It may not have got as far as its first word.
             self._failure = Unsupported(CHANGED)
         self.on_end(status)
-        self._failure = self._failure or ChildEnded(describe_status(status))
+        self._failure = self._failure or ProcessEnded(describe_status(status))
         for answer, _ in self._waiting.values():
             if not answer.done():
                 answer.set_exception(self._failure)
@@ -133,13 +133,13 @@ class Child:
             await asyncio.sleep(0.001 + waited / 8)
         return status
 
-    def _hear(self, report: Report) -> None:
+    def _hear(self, report: Response) -> None:
         if report.HasField("installation") and report.installation != INSTALLED:
             log.error(CHANGED, was=INSTALLED, now=report.installation)
             self._failure = Unsupported(CHANGED)
             self.kill()
         elif not report.id:
-            self.on_report(report)
+            self.on_response(report)
         elif waiting := self._waiting.get(report.id):
             answer, progress = waiting
             if report.HasField("progress"):

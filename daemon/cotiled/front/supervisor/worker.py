@@ -10,11 +10,11 @@ from typing import NamedTuple
 import psutil
 
 from cotile_proto.errors import DeviceLost, Error, Unavailable, Unsupported
-from cotile_proto.v1.internal_pb2 import Figures, Order, Report, Trial
+from cotile_proto.v1.internal_pb2 import Command, IsolatedRetry, Response, Statistics
 from cotile_proto.v1.model_pb2 import Device
 from cotiled.child import CONTEXT_LOST
 from cotiled.config.settings import Settings
-from cotiled.front.supervisor.process import Child, ChildEnded, describe_status
+from cotiled.front.supervisor.process import ChildProcess, ProcessEnded, describe_status
 from cotiled.front.tasks import Once
 from cotiled.logs import log
 
@@ -35,54 +35,54 @@ class Loss(NamedTuple):
     #: Whether a load that was under way may be the cause: it was no kill from outside, and no run's hang.
     suspect_loads: bool
     #: The retry that it was running alone, if that is to blame.
-    culprit: Trial | None
+    culprit: IsolatedRetry | None
 
 
 class Worker:
     def __init__(self, device: Device, settings: Callable[[], Settings]) -> None:
         self.device, self._settings = device, settings
-        self.on_report: Callable[[Report], object] = lambda _: None
+        self.on_response: Callable[[Response], object] = lambda _: None
         self.on_loss: Callable[[Loss], object] = lambda _: None
         #: Set while the worker is up and has opened its device.
-        self.child: Child | None = None
-        self.figures = Figures()
+        self.child: ChildProcess | None = None
+        self.statistics = Statistics()
         self.restarts = 0
         self._closed = False
         #: When each load under way began. Some drivers hold the GIL while they load, so silence then is no hang.
         self._loads: list[float] = []
         #: How many of them are of a model that has never loaded.
         self._first_loads = 0
-        self._starting: Once[Child] = Once()
-        self._trial = Trial()
+        self._starting: Once[ChildProcess] = Once()
+        self._isolated_retry = IsolatedRetry()
         self._heard = self._started = self._not_before = 0.0
         self._quick_deaths = self._false_starts = 0
         #: How the watchdog found it, and whether to suspect the retry and the loads that were under way.
         self._killed_for: tuple[str, bool, bool] | None = None
 
-    async def ready(self) -> Child:
+    async def ready(self) -> ChildProcess:
         return self.child or await self._starting.do(None, self._start)
 
-    async def _start(self, _: object) -> Child:
+    async def _start(self, _: object) -> ChildProcess:
         await asyncio.sleep(self._not_before - time.monotonic())
         if self._closed:
             raise Unavailable("the daemon is stopping")
         settings = self._settings()
-        child = Child("cotiled.tile", settings)
-        child.on_report = self._hear
-        self._started, self._killed_for, self._trial = time.monotonic(), None, Trial()
+        child = ChildProcess("cotiled.tile", settings)
+        child.on_response = self._hear
+        self._started, self._killed_for, self._isolated_retry = time.monotonic(), None, IsolatedRetry()
         try:
-            opening = asyncio.ensure_future(child.call(Order(settings=settings.to_json(), open=self.device)))
+            opening = asyncio.ensure_future(child.call(Command(settings=settings.to_json(), open=self.device)))
             while not (await asyncio.wait([opening], timeout=_STOPPED_GRACE))[0]:
                 if _is_stopped(child.pid) or time.monotonic() - self._started > 4 * settings.worker_timeout:
                     child.kill()
             opening.result()
             if child.ended.done():
-                raise ChildEnded(describe_status(child.ended.result()))
+                raise ProcessEnded(describe_status(child.ended.result()))
         except BaseException as error:
             opening.cancel()
             child.kill()
             self._back_off()
-            if not isinstance(error, ChildEnded):
+            if not isinstance(error, ProcessEnded):
                 raise
             how = f"the worker for {self.device.name} {error} while it started"
             log.error("a worker did not start", device=self.device.name, how=str(error))
@@ -97,37 +97,37 @@ class Worker:
             self.configure()
         return child
 
-    async def call(self, child: Child, order: Order, fd: int | None = None) -> Report:
+    async def call(self, child: ChildProcess, command: Command, fd: int | None = None) -> Response:
         try:
-            return await child.call(order, fd)
-        except ChildEnded as ended:
+            return await child.call(command, fd)
+        except ProcessEnded as ended:
             raise DeviceLost(f"the worker for {self.device.name} {ended}") from None
 
-    async def load(self, child: Child, order: Order, *, first: bool = False) -> None:
+    async def load(self, child: ChildProcess, command: Command, *, first: bool = False) -> None:
         self._loads.append(began := time.monotonic())
         self._first_loads += first
         try:
-            await self.call(child, order)
+            await self.call(child, command)
         finally:
             self._loads.remove(began)
             self._first_loads -= first
             self._heard = time.monotonic()
 
-    def tell(self, order: Order) -> None:
+    def tell(self, command: Command) -> None:
         if self.child:
-            self.child.tell(order)
+            self.child.tell(command)
 
     def configure(self) -> None:
-        self.tell(Order(settings=self._settings().to_json()))
+        self.tell(Command(settings=self._settings().to_json()))
 
-    def _hear(self, report: Report) -> None:
+    def _hear(self, report: Response) -> None:
         self._heard = time.monotonic()
-        if report.HasField("figures"):
-            self.figures = report.figures
-        elif report.HasField("trial"):
-            self._trial = report.trial
+        if report.HasField("statistics"):
+            self.statistics = report.statistics
+        elif report.HasField("isolated_retry"):
+            self._isolated_retry = report.isolated_retry
         else:
-            self.on_report(report)
+            self.on_response(report)
 
     def watch(self, now: float) -> None:
         """The watchdog."""
@@ -140,7 +140,7 @@ class Worker:
             self._kill(f"hung: a load passed compile_timeout ({settings.compile_timeout:g} s)", loads=True)
         elif silence > settings.worker_timeout and not self._loads:
             self._kill(f"hung: it was silent for worker_timeout ({settings.worker_timeout:g} s)", trial=True)
-        elif self.figures.longest_seconds > settings.submission_timeout:
+        elif self.statistics.longest_seconds > settings.submission_timeout:
             self._kill(f"hung: a submission passed submission_timeout ({settings.submission_timeout:g} s)", trial=True)
 
     def excuse_silence(self, now: float) -> None:
@@ -156,14 +156,14 @@ class Worker:
         crashed = status not in _FROM_OUTSIDE
         how = "lost its driver context" if status == CONTEXT_LOST else describe_status(status)
         how, trial, loads = self._killed_for or (how, crashed, crashed)
-        if trial and loads and self._trial.client and self._first_loads:  # Either may be the cause.
+        if trial and loads and self._isolated_retry.client and self._first_loads:  # Either may be the cause.
             trial = loads = False
-        blamed = self._trial.client and (trial or self._trial.retries >= _TOO_MANY_KILLS)
+        blamed = self._isolated_retry.client and (trial or self._isolated_retry.retries >= _TOO_MANY_KILLS)
         log.error("a worker was lost", device=self.device.name, how=how)
-        self.child, self.figures = None, Figures()
+        self.child, self.statistics = None, Statistics()
         self.restarts += 1
         self._back_off()
-        self.on_loss(Loss(f"the worker for {self.device.name} {how}", loads, self._trial if blamed else None))
+        self.on_loss(Loss(f"the worker for {self.device.name} {how}", loads, self._isolated_retry if blamed else None))
 
     def _back_off(self) -> None:
         now = time.monotonic()
@@ -180,9 +180,9 @@ class Worker:
             try:
                 if drain:
                     with suppress(Error):
-                        await self.call(child, Order(drain={}))  # type: ignore[arg-type]
+                        await self.call(child, Command(drain={}))  # type: ignore[arg-type]
             finally:
-                child.on_end, self.child, self.figures = lambda _: None, None, Figures()
+                child.on_end, self.child, self.statistics = lambda _: None, None, Statistics()
                 child.kill()
             await asyncio.wait([child.ended], timeout=5)
 

@@ -19,7 +19,7 @@ from cotiled import host, policies
 from cotiled.drivers.base import Array, Bytes, Memory
 from cotiled.logs import log
 from cotiled.tile.memory.pool import Pool, size_class
-from cotiled.tile.memory.quota import Account
+from cotiled.tile.memory.quota import Quota
 from cotiled.tile.scheduling.loop import Action, clock
 from cotiled.tile.scheduling.task import Task
 
@@ -38,7 +38,7 @@ class Buffer:
         #: The unfinished work that names it.
         self.users: set[Task] = set()
         #: The ranges of bytes that a failed run may have half written. Replaced, never changed in place.
-        self.spoiled: Sequence[tuple[int, int, Error]] = ()
+        self.poisoned: Sequence[tuple[int, int, Error]] = ()
 
 
 class View:
@@ -74,22 +74,22 @@ class View:
     def _reaches(self, start: int, end: int) -> bool:
         return start < self.start + self.span and self.start < end
 
-    def check_unspoiled(self) -> None:
-        for start, end, error in self.buffer.spoiled:
+    def check_unpoisoned(self) -> None:
+        for start, end, error in self.buffer.poisoned:
             if self._reaches(start, end):
                 raise DependencyFailed(f"the run that was to fill this buffer failed; fill it again: {error}")
 
     def written(self, error: Error | None) -> None:
         """Notes how the latest attempt to fill it ended. What an earlier one spoiled beyond it stays so."""
-        if self.span and (error or self.buffer.spoiled):
+        if self.span and (error or self.buffer.poisoned):
             first, last = self.start, self.start + self.span
             others = [
                 (start, end, cause)
-                for low, high, cause in self.buffer.spoiled
+                for low, high, cause in self.buffer.poisoned
                 for start, end in ((low, min(high, first)), (max(low, last), high))
                 if start < end
             ][-_MARKS_KEPT:]
-            self.buffer.spoiled = [*others, (first, last, error)] if error else others
+            self.buffer.poisoned = [*others, (first, last, error)] if error else others
 
     def check_writable(self) -> None:
         """Refuses a view that has one element in two places."""
@@ -122,8 +122,8 @@ class DeviceMemory:
                     f"the tile has {format_size(self._in_use)} in buffers, and {format_size(size)} more would pass "
                     f"max_memory ({format_size(cap)}); free some buffers, or raise the limit"
                 )
-            client.account.take_memory(tile.settings, size)
-            self._count(client.account, size, 1)
+            client.quota.take_memory(tile.settings, size)
+            self._count(client.quota, size, 1)
             pooled = self.pool.take(block)
             self._trim(cap - self._in_use)
         try:
@@ -132,25 +132,25 @@ class DeviceMemory:
                 memory.zero()
         except BaseException:
             with tile.lock:
-                self._uncount(client.account, size)
+                self._uncount(client.quota, size)
             raise
         return Buffer(next(self.handles), size, memory, client)
 
     def release(self, buffer: Buffer, answer: Action = lambda: None) -> None:
         """Until it is back in the pool, the buffer counts against its owner."""
-        account, size, held_back = buffer.owner.account, buffer.size, 0
+        quota, size, held_back = buffer.owner.quota, buffer.size, 0
 
         def hold_back() -> None:
             nonlocal held_back
             held_back = size
-            self._hold(account, size)
+            self._hold(quota, size)
             log.warning("the tile did not drain in time; memory is held back", client=buffer.owner.id, bytes=size)
 
         def free() -> None:
             if held_back:
-                self._hold(account, -size)
+                self._hold(quota, -size)
                 log.info("held-back memory is released", client=buffer.owner.id, bytes=size)
-            self._uncount(account, size)
+            self._uncount(quota, size)
             if size_class(size) > self._tile.settings.max_pool:
                 buffer.memory.free()
             else:
@@ -187,18 +187,18 @@ class DeviceMemory:
         else:
             then()
 
-    def _count(self, account: Account, size: int, sign: int) -> None:
+    def _count(self, quota: Quota, size: int, sign: int) -> None:
         self._in_use += sign * size_class(size)
         self.allocated += sign * size
-        account.allocated += sign * size
+        quota.allocated += sign * size
         self._last_used = clock()
-        self._tile.figures.changed()
+        self._tile.statistics.changed()
 
-    def _uncount(self, account: Account, size: int) -> None:
-        account.give_memory(size)
-        self._count(account, size, -1)
+    def _uncount(self, quota: Quota, size: int) -> None:
+        quota.give_memory(size)
+        self._count(quota, size, -1)
 
-    def _hold(self, account: Account, size: int) -> None:
+    def _hold(self, quota: Quota, size: int) -> None:
         self.held_back += size
-        account.held_back += size
-        self._tile.figures.changed()
+        quota.held_back += size
+        self._tile.statistics.changed()

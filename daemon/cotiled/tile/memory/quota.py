@@ -16,7 +16,7 @@ _WAY_OUT = {
 }
 
 
-class Account:
+class Quota:
     """A client's holdings. `user` is shared by all of that user's clients, and outlasts them."""
 
     def __init__(self, user: Counter[str]) -> None:

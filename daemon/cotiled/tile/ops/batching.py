@@ -10,7 +10,7 @@ from cotiled.drivers.base import Array, Engine, HostValue
 from cotiled.logs import log
 from cotiled.tile.ops.inputs import filled
 from cotiled.tile.ops.model import Model
-from cotiled.tile.ops.prepared import Plan
+from cotiled.tile.ops.prepared import PreparedRun
 
 #: This many of a model's first merges are compared with running each request alone.
 _CHECKS = 3
@@ -20,7 +20,7 @@ class _NotMergeable(Exception):
     """Says why this model's requests can never be merged."""
 
 
-def run_merged(model: Model, plans: Sequence[Plan], wide: bool) -> list[list[HostValue]] | None:
+def run_merged(model: Model, plans: Sequence[PreparedRun], wide: bool) -> list[list[HostValue]] | None:
     """Each plan's outputs, or None if the requests have to run one by one. Called without the lock."""
     try:
         return None if model.not_merged else _run(model, plans, wide)
@@ -34,7 +34,7 @@ def run_merged(model: Model, plans: Sequence[Plan], wide: bool) -> list[list[Hos
         return None
 
 
-def _run(model: Model, plans: Sequence[Plan], wide: bool) -> list[list[HostValue]] | None:
+def _run(model: Model, plans: Sequence[PreparedRun], wide: bool) -> list[list[HostValue]] | None:
     feeds: list[dict[str, Any]] = [plan.feed() for plan in plans]
     rows = [plan.layout.rows for plan in plans]
     outputs, padding = plans[0].layout.outputs, plans[0].grant.padding

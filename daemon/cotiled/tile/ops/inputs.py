@@ -24,7 +24,7 @@ def filled(name: str, shape: Shape, dtype: np.dtype[Any], value: float) -> Array
     return np.full(shape, value, dtype)
 
 
-class Staging:
+class InputBinding:
     """The feeds stay the same arrays from run to run; `refresh` brings the copies among them up to date."""
 
     def __init__(self, inputs: Mapping[str, Any], padded: Mapping[str, Shape], pad_values: Mapping[str, float]) -> None:

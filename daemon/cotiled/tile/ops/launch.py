@@ -13,7 +13,7 @@ from cotile_proto.text import listed
 from cotile_proto.v1.tile_pb2 import Launch
 from cotiled.drivers.base import KernelArgument, LocalMemory, Stream
 from cotiled.tile.memory.allocator import Buffer
-from cotiled.tile.scheduling.executor import explained
+from cotiled.tile.scheduling.executor import client_error_or_exit
 from cotiled.tile.scheduling.queues import BATCH_SIZE, Queue
 from cotiled.tile.scheduling.task import Task
 
@@ -61,15 +61,15 @@ class LaunchTask(Task):
     ) -> None:
         self.client, self.channel, self.request, self.cost = client, channel, request, bound.cost
         self._bound, self._stream, self.buffers = bound, stream, bound.buffers
-        self.tally, self.group = bound.grant.model.tally, queue
+        self.counters, self.group = bound.grant.model.counters, queue
         self.share = max(bound.cost.seconds / _TURN_SECONDS, 1 / BATCH_SIZE)
 
-    def execute(self, turn: Sequence[Task], wide: bool) -> None:
+    def execute(self, dispatch: Sequence[Task], wide: bool) -> None:
         events, submit = [], self._stream.submit
-        for task in cast("Sequence[LaunchTask]", turn):
+        for task in cast("Sequence[LaunchTask]", dispatch):
             try:
                 events.append(submit(task._bound.launch))
             except Exception as error:
-                task.error = explained(error)
+                task.error = client_error_or_exit(error)
         if events:
             self._stream.wait(events)

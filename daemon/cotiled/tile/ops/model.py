@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, TypeVar
 from cotile_proto.errors import Error
 from cotile_proto.tensors.shapes import Shape
 from cotile_proto.v1 import model_pb2
-from cotile_proto.v1.internal_pb2 import EngineWanted, Report
+from cotile_proto.v1.internal_pb2 import EngineWanted, Response
 from cotile_proto.v1.model_pb2 import Record
 from cotiled.drivers.base import Engine, Program
-from cotiled.tile.scheduling.stats import Tally
+from cotiled.tile.scheduling.stats import Counters
 from cotiled.tile.scheduling.task import Cost
 
 if TYPE_CHECKING:
@@ -49,8 +49,8 @@ class Model:
         #: The least recently used comes first.
         self.engines: dict[Variant, Engine] = {}
         #: Engines from old cache entries that have yet to give a result.
-        self.suspects: set[Variant] = set()
-        self.tally = Tally()
+        self.unverified: set[Variant] = set()
+        self.counters = Counters()
         self.not_merged = record.signature.unmergeable
         #: A client asked for batching, which on a static-shape device takes buckets for the batch.
         self.needs_buckets = False
@@ -88,10 +88,10 @@ class Model:
         if error := self._abandoned:
             self._tile.after_reading(lambda: self.abandon(error))
         elif variant not in self._waiters:
-            self._tile.report(Report(wanted=self._message(variant, rebuild)))
+            self._tile.report(Response(wanted=self._message(variant, rebuild)))
         self._waiters.setdefault(variant, []).append(waiter)
 
-    def restless(self, sizes: Mapping[str, int]) -> str:
+    def note_shape_churn(self, sizes: Mapping[str, int]) -> str:
         """Notes the sizes that forced a variant. Once, when there have been many, returns a warning."""
         self._surprises += 1
         if self._surprises > _RESTLESS:
@@ -111,11 +111,11 @@ class Model:
             self._drop(variant)
             while len(self.engines) >= self._tile.settings.max_variants:
                 self._drop(oldest := next(iter(self.engines)))
-                self._tile.report(Report(evicted=self._message(oldest, False)))
+                self._tile.report(Response(evicted=self._message(oldest, False)))
             self.engines[variant] = outcome
             if cached:
-                self.suspects.add(variant)
-            self._tile.figures.changed()
+                self.unverified.add(variant)
+            self._tile.statistics.changed()
         for waiter in self._waiters.pop(variant, []):
             waiter(outcome if isinstance(outcome, Error) else None)
 
@@ -126,7 +126,7 @@ class Model:
             self.receive(variant, error, cached=False)
 
     def _drop(self, variant: Variant) -> None:
-        self.suspects.discard(variant)
+        self.unverified.discard(variant)
         if engine := self.engines.pop(variant, None):
             for client in self._tile.clients.values():
                 client.plans.clear()

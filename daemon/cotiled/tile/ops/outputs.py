@@ -18,7 +18,7 @@ from cotile_proto.v1.values_pb2 import Region, Tensor
 from cotiled.drivers.base import Array, Bytes, HostValue
 from cotiled.tile.memory.allocator import Buffer, View
 from cotiled.tile.ops.inputs import may_be_index
-from cotiled.tile.ops.shape_plan import Layout
+from cotiled.tile.ops.shape_plan import ShapePlan
 
 if TYPE_CHECKING:
     from cotiled.tile.server.client import Client
@@ -44,10 +44,10 @@ class _Place(NamedTuple):
     direct: bool
 
 
-class Delivery:
+class OutputBinding:
     """Used without the tile's lock. A repeated run finds its places, and its reply, ready."""
 
-    def __init__(self, client: Client, layout: Layout, to: Destinations) -> None:
+    def __init__(self, client: Client, layout: ShapePlan, to: Destinations) -> None:
         self._client, self._layout, self._to = client, layout, to
         #: New buffers. Whoever ends the run hands those in `handed` to the client, and releases the rest.
         self.allocated: list[Buffer] = []

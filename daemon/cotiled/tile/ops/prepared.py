@@ -15,8 +15,8 @@ from cotile_proto.v1.tile_pb2 import Run
 from cotile_proto.v1.values_pb2 import Value
 from cotiled.drivers.base import Array, Call, Engine, HostValue
 from cotiled.tile.memory.allocator import View
-from cotiled.tile.ops.inputs import Staging
-from cotiled.tile.ops.outputs import Delivery, Destinations
+from cotiled.tile.ops.inputs import InputBinding
+from cotiled.tile.ops.outputs import Destinations, OutputBinding
 
 if TYPE_CHECKING:
     from cotiled.tile.server.client import Client
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _NO_ROOM = np.empty(0, np.uint8)
 
 
-class Plan:
+class PreparedRun:
     """Made under the tile's lock, so it touches no tensor's contents but strings; `feed` and `call` do."""
 
     def __init__(self, client: Client, run: Run, arenas: codec.Arenas) -> None:
@@ -44,7 +44,9 @@ class Plan:
         room = codec.region_of(run.room, arenas) if run.room.arena else _NO_ROOM
         if run.room.offset % packets.ALIGNMENT or any(_overlap(room, value) for value in inputs.values()):
             raise InvalidArgument("the room for the outputs must be aligned to 64 bytes, and overlap no input")
-        self.delivery = Delivery(client, layout, Destinations(self.into, set(run.keep), run.room, room, overlapping))
+        self.delivery = OutputBinding(
+            client, layout, Destinations(self.into, set(run.keep), run.room, room, overlapping)
+        )
         self.buffers = [view.buffer for view in (*self.reads, *self.into.values())]
         #: Strings and the items of sequences were copied when they were read, and would be stale.
         self.repeatable = not (self.buffers or run.keep) and all(
@@ -52,7 +54,7 @@ class Plan:
         )
         #: While it is in use, the same message gets a plan of its own.
         self.busy = False
-        self._staging: Staging | None = None
+        self._staging: InputBinding | None = None
         self._bound: tuple[Engine, Call] | None = None
 
     def _check_targets(self) -> set[str]:
@@ -73,9 +75,9 @@ class Plan:
 
     def feed(self) -> dict[str, HostValue]:
         for view in self.reads:
-            view.check_unspoiled()
+            view.check_unpoisoned()
         if self._staging is None:
-            self._staging = Staging(self._inputs, self.layout.padded, self.grant.padding.values)
+            self._staging = InputBinding(self._inputs, self.layout.padded, self.grant.padding.values)
         self._staging.refresh()
         return self._staging.feeds
 

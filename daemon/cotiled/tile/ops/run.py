@@ -12,8 +12,8 @@ from cotiled.drivers.base import Engine, HostValue
 from cotiled.logs import log
 from cotiled.tile.ops import batching
 from cotiled.tile.ops.outputs import Answer
-from cotiled.tile.ops.prepared import Plan
-from cotiled.tile.scheduling.executor import explained
+from cotiled.tile.ops.prepared import PreparedRun
+from cotiled.tile.scheduling.executor import client_error_or_exit
 from cotiled.tile.scheduling.task import Task
 
 if TYPE_CHECKING:
@@ -31,14 +31,14 @@ class RunTask(Task):
     _answer: Answer = (b"", None)
     _started = _rebuilt = False
 
-    def __init__(self, client: Client, channel: Channel, request: int, plan: Plan) -> None:
+    def __init__(self, client: Client, channel: Channel, request: int, plan: PreparedRun) -> None:
         layout = plan.layout
         self.client, self.channel, self.request, self.cost = client, channel, request, layout.cost
         self.plan = plan
         self.model = model = plan.grant.model
-        self.tally = model.tally
+        self.counters = model.counters
         if layout.group and not model.not_merged:
-            self.group, self.share, self.lingers = layout.group, layout.share, True
+            self.group, self.share, self.batchable = layout.group, layout.share, True
         if not plan.repeatable:
             self.buffers = plan.buffers
             self.watchers = [RunTask._settle_buffers]  # type: ignore[list-item]
@@ -48,7 +48,7 @@ class RunTask(Task):
         if engine := model.engine(layout.variant):
             self.engine = engine
             return True
-        if not model.wanted(layout.variant) and (warning := model.restless(layout.sizes)):
+        if not model.wanted(layout.variant) and (warning := model.note_shape_churn(layout.sizes)):
             log.warning(warning, model=model.id, client=self.client.id)
             self.client.channel.reply(Reply(warning=warning))
         model.want(layout.variant, self._engine_came)
@@ -61,22 +61,22 @@ class RunTask(Task):
         else:
             self.client.tile.unblock(self)
 
-    def execute(self, turn: Sequence[Task], wide: bool) -> None:
-        if len(turn) == 1:
+    def execute(self, dispatch: Sequence[Task], wide: bool) -> None:
+        if len(dispatch) == 1:
             self._deliver(self._run(wide))
             return
-        tasks = cast("Sequence[RunTask]", turn)
+        tasks = cast("Sequence[RunTask]", dispatch)
         merged = batching.run_merged(self.model, [task.plan for task in tasks], wide)
         if merged:
             with self.client.tile.lock:
                 for task in tasks:
-                    self.client.tile.figures.count_merged(task)
+                    self.client.tile.statistics.count_merged(task)
         for index, task in enumerate(tasks):
             try:  # If the merged run failed, each runs alone, so that only a bad request fails.
                 task._started = True
                 task._deliver(merged[index] if merged else task._run(wide))
             except Exception as error:
-                task.error = explained(error)
+                task.error = client_error_or_exit(error)
 
     def _run(self, wide: bool) -> list[HostValue]:
         self._started = True
@@ -106,7 +106,7 @@ class RunTask(Task):
             return False
         if model.engines.get(variant) is not self.engine:  # It was replaced while this waited or ran.
             self.client.tile.after_reading(lambda: self._engine_came(None))
-        elif variant in model.suspects:
+        elif variant in model.unverified:
             model.want(variant, self._engine_came, rebuild=True)
         else:
             return False
@@ -114,8 +114,8 @@ class RunTask(Task):
         return True
 
     def answer(self) -> None:
-        if self.model.suspects:
-            self.model.suspects.discard(self.plan.layout.variant)
+        if self.model.unverified:
+            self.model.unverified.discard(self.plan.layout.variant)
         self.channel.send(*self._answer)
 
     def _settle_buffers(self) -> None:

@@ -21,37 +21,37 @@ _LAYOUTS_KEPT = 256
 class Grant:
     """A client's handle to a model, with the bounds, buckets and batching that the client asked for."""
 
-    def __init__(self, model: Model, order: internal_pb2.Grant) -> None:
+    def __init__(self, model: Model, command: internal_pb2.SetHandle) -> None:
         self.model = model
         named = {dim.name for port in model.record.signature.inputs for dim in port.shape if dim.name}
-        if unknown := set(order.options.bounds) - named - set(order.options.dims):
+        if unknown := set(command.options.bounds) - named - set(command.options.dims):
             raise InvalidArgument(
                 f"bounds: the model has no dimension {listed(unknown)}; it has {listed(sorted(named))}"
             )
-        self.contract = Contract(model.record.signature, order.options.bounds)
-        self.padding = Padding(model.record.signature, order.serving, order.options.bounds)
+        self.contract = Contract(model.record.signature, command.options.bounds)
+        self.padding = Padding(model.record.signature, command.serving, command.options.bounds)
         firsts = {port.shape[0].name for port in model.record.signature.inputs if port.shape}
         #: The engine may have been compiled for the bounds, so a merged run keeps within them too.
         self.most_rows = min(
-            (b.upper or 1 for dim, b in order.options.bounds.items() if dim in firsts), default=math.inf
+            (b.upper or 1 for dim, b in command.options.bounds.items() if dim in firsts), default=math.inf
         )
-        self.batching = order.serving.batching
+        self.batching = command.serving.batching
         if self.batching and model.per_shape and not (self.padding.batch or model.not_merged):
             self.batching = False
             model.needs_buckets = True
-        self._layouts: dict[Hashable, Layout] = {}
+        self._layouts: dict[Hashable, ShapePlan] = {}
 
-    def layout(self, inputs: Mapping[str, Any], outputs: Sequence[str], settings: Settings) -> "Layout":
+    def layout(self, inputs: Mapping[str, Any], outputs: Sequence[str], settings: Settings) -> "ShapePlan":
         try:
             key = (*((name, value.dtype, value.shape) for name, value in inputs.items()), *outputs)
         except AttributeError:  # A sequence, a map or an empty optional: each is checked afresh.
-            return Layout(self, inputs, outputs, settings)
+            return ShapePlan(self, inputs, outputs, settings)
         return self._layouts.get(key) or remember(
-            self._layouts, key, Layout(self, inputs, outputs, settings), _LAYOUTS_KEPT
+            self._layouts, key, ShapePlan(self, inputs, outputs, settings), _LAYOUTS_KEPT
         )
 
 
-class Layout:
+class ShapePlan:
     def __init__(self, grant: Grant, inputs: Mapping[str, Any], outputs: Sequence[str], settings: Settings) -> None:
         contract, padding, model = grant.contract, grant.padding, grant.model
         shapes = checks.check_inputs(contract, inputs, outputs)

@@ -22,22 +22,22 @@ if TYPE_CHECKING:
 _BYTES_A_SECOND = 2e9
 
 
-class Errand(Task):
-    errand = True
+class Transfer(Task):
+    transfer = True
 
     def __init__(self, client: Client, request: int, size: int) -> None:
         super().__init__(client, client.channel, request, Cost())
         self.cost.seconds = size / _BYTES_A_SECOND
 
 
-class AllocateTask(Errand):
+class AllocateTask(Transfer):
     _buffer: Buffer
 
     def __init__(self, client: Client, request: int, size: int) -> None:
         super().__init__(client, request, size)
         self._size = size
 
-    def execute(self, turn: Sequence[Task], wide: bool) -> None:
+    def execute(self, dispatch: Sequence[Task], wide: bool) -> None:
         self._buffer = self.client.tile.memory.allocate(self.client, self._size, zero=True)
 
     def answer(self) -> None:
@@ -48,7 +48,7 @@ class AllocateTask(Errand):
         self.channel.reply(Reply(id=self.request, handle=Handle(handle=self._buffer.handle)))
 
 
-class _Transfer(Errand):
+class _Transfer(Transfer):
     """Comes after the unfinished work that names its buffer, whether that succeeds or not."""
 
     def __init__(self, client: Client, request: int, view: View) -> None:
@@ -68,8 +68,8 @@ class _Transfer(Errand):
 class ReadTask(_Transfer):
     _answer: Answer
 
-    def execute(self, turn: Sequence[Task], wide: bool) -> None:
-        self._view.check_unspoiled()
+    def execute(self, dispatch: Sequence[Task], wide: bool) -> None:
+        self._view.check_unpoisoned()
         reply = Reply(id=self.request)
         packer = codec.Packer(self.client.inline_bytes, self.client.tile.settings.max_request)
         packer.tensor(reply.outputs.values.add().tensor, self._view.over(self._span()))
@@ -90,7 +90,7 @@ class WriteTask(_Transfer):
             )
         self._data = data
 
-    def execute(self, turn: Sequence[Task], wide: bool) -> None:
+    def execute(self, dispatch: Sequence[Task], wide: bool) -> None:
         view = self._view
         if view.dense:
             span = codec.bytes_of(self._data)

@@ -17,17 +17,17 @@ from cotile_proto.errors import (
     from_failure,
     to_failure,
 )
-from cotile_proto.v1.internal_pb2 import Report
+from cotile_proto.v1.internal_pb2 import Response
 from cotiled import policies
 from cotiled.child import CONTEXT_LOST
 from cotiled.config.settings import Settings
 from cotiled.drivers.base import Driver
 from cotiled.logs import log
 from cotiled.tile.memory.allocator import DeviceMemory
-from cotiled.tile.scheduling.loop import Action, Crew, clock
+from cotiled.tile.scheduling.loop import Action, EventLoop, clock
 from cotiled.tile.scheduling.queues import Queue
-from cotiled.tile.scheduling.scheduler import Scheduler, Turn
-from cotiled.tile.scheduling.stats import Figures
+from cotiled.tile.scheduling.scheduler import Dispatch, Scheduler
+from cotiled.tile.scheduling.stats import Statistics
 from cotiled.tile.scheduling.task import ENDED, READY, RUNNING, WAITING, Task
 
 if TYPE_CHECKING:
@@ -43,36 +43,36 @@ class Tile:
 
     front: Channel
 
-    def __init__(self, driver: Driver, settings: Settings, crew: Crew) -> None:
-        self.driver, self.settings, self.crew, self.lock = driver, settings, crew, crew.lock
+    def __init__(self, driver: Driver, settings: Settings, loop: EventLoop) -> None:
+        self.driver, self.settings, self.loop, self.lock = driver, settings, loop, loop.lock
         self.scheduler: Scheduler[Task] = Scheduler(driver.lanes, driver.widens, settings.batch_wait)
         self.memory = DeviceMemory(self)
-        self.figures = Figures(self)
+        self.statistics = Statistics(self)
         self.clients: dict[int, Client] = {}
         self.users: dict[str, Counter[str]] = {}
         self.models: dict[int, Model] = {}
         self.queues: set[Queue] = set()
         self.stopping = False
-        self._errands: deque[Task] = deque()
-        self._running_errands: list[Turn[Task]] = []
+        self._transfers: deque[Task] = deque()
+        self._running_transfers: list[Dispatch[Task]] = []
         self._doomed: deque[tuple[Task, Error]] = deque()
         self._alarm = 0.0
 
-    def report(self, report: Report) -> None:
+    def report(self, report: Response) -> None:
         self.front.send(report.SerializeToString())
 
     def after_reading(self, action: Action) -> None:
-        self.crew.after_reading(action)
+        self.loop.after_reading(action)
 
     def after_seconds(self, seconds: float, action: Action) -> Action:
-        return self.crew.at(clock() + seconds, action)
+        return self.loop.at(clock() + seconds, action)
 
     def retire(self, free: Action) -> None:
         """For the daemon's own frees. Work keeps alive what it names, so only a policy makes these wait."""
         policies.release(self, (), free, lambda: None, lambda: log.warning("the tile did not drain in time"))
 
-    def running(self) -> list[Turn[Task]]:
-        return self.scheduler.running + self._running_errands
+    def running(self) -> list[Dispatch[Task]]:
+        return self.scheduler.running + self._running_transfers
 
     def accept(self, task: Task, queue: Queue, after: Sequence[Task] = (), timeout: float = 0.0) -> None:
         """`after` is unfinished work whose failure fails this too."""
@@ -88,7 +88,7 @@ class Tile:
                 earlier.queue.flush()
         if timeout:
             task.deadline = task.arrived + timeout
-            cancel_timer = self.crew.at(task.deadline, lambda: self._expire(task))
+            cancel_timer = self.loop.at(task.deadline, lambda: self._expire(task))
             task.watch(lambda _: cancel_timer())
         self.unblock(task)
 
@@ -98,12 +98,12 @@ class Tile:
             return
         if not task.acquire():
             task.blockers = 1
-        elif task.errand:
+        elif task.transfer:
             task.state = READY
-            self._errands.append(task)
+            self._transfers.append(task)
         else:
             task.state = READY
-            task.alone = policies.runs_alone(self.settings, task.alone)
+            task.alone = policies.runs_exclusively(self.settings, task.alone)
             self.scheduler.add(task, task.arrived)
 
     def cancel(self, task: Task, error: Error | None = None) -> bool:
@@ -120,7 +120,7 @@ class Tile:
             while self._doomed:
                 task, error = self._doomed[0]
                 if task.state == READY:
-                    (self._errands if task.errand else self.scheduler).remove(task)
+                    (self._transfers if task.transfer else self.scheduler).remove(task)
                 if task.state != ENDED:
                     task.error = error
                     self._end(task, 0.0, clock())
@@ -136,47 +136,47 @@ class Tile:
         else:
             self.unblock(task)
 
-    def take(self, now: float) -> tuple[Turn[Task], float] | None:
-        if self._errands and len(self._running_errands) < _ERRANDS_AT_ONCE:
-            errand = Turn([self._errands.popleft()], 1, now)
-            self._running_errands.append(errand)
-            errand.works[0].state = RUNNING
-            return errand, errand.works[0].cost.seconds
+    def take(self, now: float) -> tuple[Dispatch[Task], float] | None:
+        if self._transfers and len(self._running_transfers) < _ERRANDS_AT_ONCE:
+            transfer = Dispatch([self._transfers.popleft()], 1, now)
+            self._running_transfers.append(transfer)
+            transfer.works[0].state = RUNNING
+            return transfer, transfer.works[0].cost.seconds
         scheduler = self.scheduler
-        while (turn := scheduler.take(now)) is not None:
-            first = turn.works[0]
+        while (dispatch := scheduler.take(now)) is not None:
+            first = dispatch.works[0]
             if first.group is first.queue and not first.alone:
-                self._add_followers(turn)
+                self._add_followers(dispatch)
             seconds, expired = 0.0, False
-            for task in turn.works:
+            for task in dispatch.works:
                 task.state = RUNNING
                 seconds += task.cost.seconds
                 if task.deadline and task.deadline <= now:
                     expired = True
             if not expired:
-                return turn, seconds
-            self._take_back(turn, now)
+                return dispatch, seconds
+            self._take_back(dispatch, now)
         if scheduler.ask_again and not now < self._alarm <= scheduler.ask_again:
             self._alarm = scheduler.ask_again
-            self.crew.at(self._alarm, lambda: None)
+            self.loop.at(self._alarm, lambda: None)
         return None
 
-    def _add_followers(self, turn: Turn[Task]) -> None:
+    def _add_followers(self, dispatch: Dispatch[Task]) -> None:
         """The driver's own queue keeps the order, so launches that wait only for their place go too."""
-        first = turn.works[0]
+        first = dispatch.works[0]
         room = 1.0 - first.share
         for task in first.queue.followers():
             room -= task.share
             if room < 0 or task.group is not first.group or task.alone or task.deadline:
                 break
-            self.scheduler.extend(turn, task)
+            self.scheduler.extend(dispatch, task)
 
-    def _take_back(self, turn: Turn[Task], now: float) -> None:
+    def _take_back(self, dispatch: Dispatch[Task], now: float) -> None:
         """Expired work never reaches the device, even if its timer has not fired yet."""
-        self.scheduler.finish(turn, now)
-        for task in turn.works:
+        self.scheduler.finish(dispatch, now)
+        for task in dispatch.works:
             task.state = WAITING
-        for task in turn.works:
+        for task in dispatch.works:
             if task.deadline and task.deadline <= now:
                 self._expire(task)
             elif not task.blockers and task.state == WAITING:
@@ -184,31 +184,31 @@ class Tile:
                 self.unblock(task)
 
     def has_more(self) -> bool:
-        return bool(self._errands) or self.scheduler.waiting()
+        return bool(self._transfers) or self.scheduler.waiting()
 
     def is_occupied(self) -> bool:
         scheduler = self.scheduler
-        work = scheduler.running or self._errands or self._running_errands or scheduler.waiting()
-        return bool(work) or self.stopping or self.crew.draining
+        work = scheduler.running or self._transfers or self._running_transfers or scheduler.waiting()
+        return bool(work) or self.stopping or self.loop.draining
 
     def is_wide(self, width: int) -> bool:
         return width > 1 or not self.driver.widens
 
-    def execute(self, turn: Turn[Task]) -> None:
+    def execute(self, dispatch: Dispatch[Task]) -> None:
         try:
-            turn.works[0].execute(turn.works, self.is_wide(turn.width))
+            dispatch.works[0].execute(dispatch.works, self.is_wide(dispatch.width))
         except Exception as error:
-            for task in turn.works:
-                task.error = explained(error)
+            for task in dispatch.works:
+                task.error = client_error_or_exit(error)
 
-    def complete(self, turn: Turn[Task], now: float) -> None:
-        tasks = turn.works
-        if tasks[0].errand:
-            self._running_errands.remove(turn)
+    def complete(self, dispatch: Dispatch[Task], now: float) -> None:
+        tasks = dispatch.works
+        if tasks[0].transfer:
+            self._running_transfers.remove(dispatch)
             seconds = 0.0
         else:
-            seconds = self.scheduler.finish(turn, now)
-        elapsed = (now - turn.started) / len(tasks)
+            seconds = self.scheduler.finish(dispatch, now)
+        elapsed = (now - dispatch.started) / len(tasks)
         for task in tasks:
             if task.error is None:
                 task.cost.learn(elapsed)
@@ -227,8 +227,10 @@ class Tile:
         else:
             task.channel.fail(task.request, task.error)
             log.debug("a request failed", client=task.client.id, request=task.request, error=type(task.error).__name__)
-        if task.tally:
-            self.figures.count(task.client.tally, task.tally, seconds, now - task.arrived, task.error is not None)
+        if task.counters:
+            self.statistics.count(
+                task.client.counters, task.counters, seconds, now - task.arrived, task.error is not None
+            )
         for buffer in task.buffers:
             buffer.users.discard(task)
         if watchers := task.watchers:
@@ -238,7 +240,7 @@ class Tile:
         task.queue.remove(task)
 
 
-def explained(error: BaseException) -> Error:
+def client_error_or_exit(error: BaseException) -> Error:
     """What to tell the client of an exception. A lost context cannot be mended here: the worker ends."""
     if isinstance(error, DeviceLost):
         log.error("the driver lost its context", error=str(error))

@@ -45,7 +45,7 @@ class Reader(Protocol):
     def on_ready(self, drain: bool) -> None: ...
 
 
-class Crew:
+class EventLoop:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self._epoll = select.epoll()

@@ -45,13 +45,13 @@ class Work(Protocol):
     alone: bool
     group: Hashable
     share: float
-    lingers: bool
+    batchable: bool
 
 
 W = TypeVar("W", bound=Work)
 
 
-class Turn(Generic[W]):
+class Dispatch(Generic[W]):
     """Work that goes to the device together, on `width` lanes."""
 
     __slots__ = ("alone", "prepaid", "started", "width", "works")
@@ -76,7 +76,7 @@ class Scheduler(Generic[W]):
         self._expected_until = 0.0
         #: After a merged run: its group, a lane's part of the crowd, and how long that is waited for.
         self._regrouping: tuple[Hashable, int, float] = None, 0, 0.0
-        self.running: list[Turn[W]] = []
+        self.running: list[Dispatch[W]] = []
         #: After `take` has answered None: when to ask again, even if nothing happens meanwhile.
         self.ask_again: float | None = None
 
@@ -98,7 +98,7 @@ class Scheduler(Generic[W]):
         self._pop(work.flow, work.flow.waiting.index(work))
         self._demand -= 1
 
-    def take(self, now: float) -> Turn[W] | None:
+    def take(self, now: float) -> Dispatch[W] | None:
         self.ask_again = None
         flows = self._flows
         if not flows:
@@ -133,32 +133,32 @@ class Scheduler(Generic[W]):
         self._expected, self._expected_until = flow, now + GRACE
         return self.lanes if self._widens and now >= self._crowded_until else 1
 
-    def seize(self, work: W, width: int, started: float) -> Turn[W]:
+    def seize(self, work: W, width: int, started: float) -> Dispatch[W]:
         """Gives such work, once added, the turn that it has taken."""
         self._pop(work.flow, work.flow.waiting.index(work))
         work.flow.running += 1
-        self.running.append(turn := Turn([work], width, started))
-        return turn
+        self.running.append(dispatch := Dispatch([work], width, started))
+        return dispatch
 
-    def extend(self, turn: Turn[W], work: W) -> None:
+    def extend(self, dispatch: Dispatch[W], work: W) -> None:
         """Adds work that was never waiting here to a turn."""
-        turn.works.append(work)
+        dispatch.works.append(work)
         work.flow.running += 1
         self._demand += 1
 
-    def finish(self, turn: Turn[W], now: float) -> float:
+    def finish(self, dispatch: Dispatch[W], now: float) -> float:
         """Returns the seconds of the tile that each work of the turn is charged."""
-        self.running.remove(turn)
-        works = turn.works
+        self.running.remove(dispatch)
+        works = dispatch.works
         if self._demand - len(works) + 1 >= self._crowd:
             self._crowded_until = now + CROWD_MEMORY
-        if len(works) > 1 and works[0].lingers:
-            wait = min((now - turn.started) * REGROUP_SHARE, REGROUP_MOST)
+        if len(works) > 1 and works[0].batchable:
+            wait = min((now - dispatch.started) * REGROUP_SHARE, REGROUP_MOST)
             self._regrouping = works[0].group, self._demand // self.lanes, now + wait
         self._demand -= len(works)
-        each = (now - turn.started) * turn.width / self.lanes / len(works)
+        each = (now - dispatch.started) * dispatch.width / self.lanes / len(works)
         flow = works[0].flow
-        flow.spent -= turn.prepaid
+        flow.spent -= dispatch.prepaid
         for work in works:
             work.flow.spent += each / work.flow.weight
             work.flow.running -= 1
@@ -167,10 +167,10 @@ class Scheduler(Generic[W]):
 
     def _with_room(self, flows: list[Flow], now: float) -> list[Flow]:
         """The flows that may start beside what is running."""
-        fresh = [turn for turn in self.running if now - turn.started < OVERDUE]
+        fresh = [dispatch for dispatch in self.running if now - dispatch.started < OVERDUE]
         if fresh:
             self.ask_again = fresh[0].started + OVERDUE
-        if sum(turn.width - 1 for turn in fresh) + len(self.running) < self.lanes:
+        if sum(dispatch.width - 1 for dispatch in fresh) + len(self.running) < self.lanes:
             self._clock = max(self._clock, min(map(_spent, flows)))
             return flows
         if self.lanes == 1 or len(self.running) > self.lanes:
@@ -204,13 +204,13 @@ class Scheduler(Generic[W]):
         flows = []
         for head in heads:
             due = head.arrived + self.batch_wait
-            if head.lingers and now < due and sum(w.share for w in heads if w.group == head.group) < 1:
+            if head.batchable and now < due and sum(w.share for w in heads if w.group == head.group) < 1:
                 self.ask_again = min(due, self.ask_again or due)
             else:
                 flows.append(head.flow)
         return flows
 
-    def _start(self, flow: Flow, now: float) -> Turn[W]:
+    def _start(self, flow: Flow, now: float) -> Dispatch[W]:
         first = self._pop(flow, 0)
         works = [first]
         if first.group is not None and not first.alone:
@@ -218,14 +218,14 @@ class Scheduler(Generic[W]):
         lone = first.alone or not (
             self.running or (now < self._crowded_until) or self._demand - len(works) + 1 >= self._crowd
         )
-        turn = Turn(works, self.lanes if self._widens and lone else 1, now)
+        dispatch = Dispatch(works, self.lanes if self._widens and lone else 1, now)
         # Charged ahead, so that one flow cannot take every lane before its first bill.
-        turn.prepaid = first.cost.seconds * turn.width / self.lanes / flow.weight
-        flow.spent += turn.prepaid
+        dispatch.prepaid = first.cost.seconds * dispatch.width / self.lanes / flow.weight
+        flow.spent += dispatch.prepaid
         for work in works:
             work.flow.running += 1
-        self.running.append(turn)
-        return turn
+        self.running.append(dispatch)
+        return dispatch
 
     def _gather(self, works: list[W]) -> None:
         """Adds waiting work of the same group, leaving the other lanes their part of the crowd."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from cotile_proto.v1.internal_pb2 import Report
+from cotile_proto.v1.internal_pb2 import Response
 from cotile_proto.v1.status_pb2 import Memory, Usage
 from cotiled.tile.scheduling.loop import clock
 from cotiled.tile.scheduling.task import Task
@@ -17,7 +17,7 @@ _PERIOD = 0.5
 _SOON = 0.02
 
 
-class Tally:
+class Counters:
     __slots__ = ("device_seconds", "failures", "latency_seconds", "merged", "requests")
 
     def __init__(self) -> None:
@@ -28,26 +28,26 @@ class Tally:
         return Usage(queued=queued, **{name: getattr(self, name) for name in self.__slots__})
 
 
-class Figures:
+class Statistics:
     def __init__(self, tile: Tile) -> None:
         self._tile = tile
-        self.total = Tally()
+        self.total = Counters()
         self._histogram = [0] * 48
         self._soon = False
 
-    def count(self, client: Tally, model: Tally, seconds: float, latency: float, failed: bool) -> None:
+    def count(self, client: Counters, model: Counters, seconds: float, latency: float, failed: bool) -> None:
         self._histogram[int(abs(latency) * 1e6).bit_length()] += 1
-        for tally in (self.total, client, model):
-            tally.requests += 1
-            tally.device_seconds += seconds
-            tally.latency_seconds += latency
+        for counters in (self.total, client, model):
+            counters.requests += 1
+            counters.device_seconds += seconds
+            counters.latency_seconds += latency
             if failed:
-                tally.failures += 1
+                counters.failures += 1
 
     def count_merged(self, task: Task) -> None:
-        for tally in (self.total, task.client.tally, task.tally):
-            assert tally is not None
-            tally.merged += 1
+        for counters in (self.total, task.client.counters, task.counters):
+            assert counters is not None
+            counters.merged += 1
 
     def changed(self) -> None:
         if not self._soon:
@@ -61,33 +61,35 @@ class Figures:
 
     def push(self) -> None:
         self._soon = False
-        tile, report = self._tile, Report()
+        tile, report = self._tile, Response()
         if tile.front.backlog:
             return
-        figures, memory = report.figures, tile.memory
-        tasks = [task for queue in tile.queues for task in queue.pending.values() if not task.errand]
-        queued: dict[Tally | None, int] = {}
+        statistics, memory = report.statistics, tile.memory
+        tasks = [task for queue in tile.queues for task in queue.pending.values() if not task.transfer]
+        queued: dict[Counters | None, int] = {}
         for task in tasks:
-            for tally in (task.client.tally, task.tally):
-                queued[tally] = queued.get(tally, 0) + 1
+            for counters in (task.client.counters, task.counters):
+                queued[counters] = queued.get(counters, 0) + 1
         for client in tile.clients.values():
-            account = client.account
-            held = Memory(
-                allocated_bytes=account.allocated, held_back_bytes=account.held_back, shared_bytes=account.shared
+            quota = client.quota
+            held = Memory(allocated_bytes=quota.allocated, held_back_bytes=quota.held_back, shared_bytes=quota.shared)
+            statistics.clients.add(
+                id=client.id, usage=client.counters.usage(queued.get(client.counters, 0)), memory=held
             )
-            figures.clients.add(id=client.id, usage=client.tally.usage(queued.get(client.tally, 0)), memory=held)
         for model in tile.models.values():
-            usage = model.tally.usage(queued.get(model.tally, 0))
-            figures.models.add(id=model.id, usage=usage, variants=model.variants(), not_merged=model.why_not_merged())
-        figures.device.usage.CopyFrom(self.total.usage(len(tasks)))
-        figures.device.latency_histogram.extend(self._histogram)
-        figures.device.memory.CopyFrom(
+            usage = model.counters.usage(queued.get(model.counters, 0))
+            statistics.models.add(
+                id=model.id, usage=usage, variants=model.variants(), not_merged=model.why_not_merged()
+            )
+        statistics.device.usage.CopyFrom(self.total.usage(len(tasks)))
+        statistics.device.latency_histogram.extend(self._histogram)
+        statistics.device.memory.CopyFrom(
             Memory(
                 allocated_bytes=memory.allocated,
                 held_back_bytes=memory.held_back,
                 pooled_bytes=memory.pool.size,
-                shared_bytes=sum(client.account.shared for client in tile.clients.values()),
+                shared_bytes=sum(client.quota.shared for client in tile.clients.values()),
             )
         )
-        figures.longest_seconds = clock() - min((job.started for job in tile.running()), default=clock())
+        statistics.longest_seconds = clock() - min((job.started for job in tile.running()), default=clock())
         tile.report(report)

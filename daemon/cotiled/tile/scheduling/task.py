@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from cotiled.tile.memory.allocator import Buffer
     from cotiled.tile.scheduling.queues import Queue
     from cotiled.tile.scheduling.scheduler import Flow
-    from cotiled.tile.scheduling.stats import Tally
+    from cotiled.tile.scheduling.stats import Counters
     from cotiled.tile.server.channel import Channel
     from cotiled.tile.server.client import Client
 
@@ -52,16 +52,16 @@ class Task:
     #: Not released until the task has ended.
     buffers: Sequence[Buffer] = ()
     #: A copy or an allocation: no submission, so it takes no turn from the scheduler.
-    errand = False
+    transfer = False
     #: The model or program whose figures it counts in.
-    tally: Tally | None = None
+    counters: Counters | None = None
     alone = False
     deadline = 0.0
     #: Tasks of one group may share a turn, each filling this `share` of it.
     group: Hashable = None
     share = 1.0
     #: Its group may be worth waiting for.
-    lingers = False
+    batchable = False
 
     queue: Queue
     flow: Flow
@@ -78,7 +78,7 @@ class Task:
         """Takes what it needs to run. If False, it has arranged to be unblocked when that is there."""
         return True
 
-    def execute(self, turn: Sequence[Task], wide: bool) -> None:
+    def execute(self, dispatch: Sequence[Task], wide: bool) -> None:
         """Runs the tasks of a turn, of which this is the first. An exception fails them all."""
         raise NotImplementedError
 

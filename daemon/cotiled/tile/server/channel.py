@@ -7,7 +7,7 @@ from collections.abc import Callable
 from cotile_proto.errors import Error, to_failure
 from cotile_proto.ipc import packets
 from cotile_proto.v1.service_pb2 import Reply
-from cotiled.tile.scheduling.loop import Crew
+from cotiled.tile.scheduling.loop import EventLoop
 
 #: Handles a message, whose descriptor it may use but not keep. Returns whether more may be waiting.
 Handler = Callable[["Channel", bytes, int | None], bool]
@@ -17,14 +17,14 @@ class Channel:
     """While the peer leaves replies unread, its requests are left unread too, so neither piles up."""
 
     def __init__(
-        self, sock: socket.socket, crew: Crew, limit: int, handle: Handler, closed: Callable[["Channel"], object]
+        self, sock: socket.socket, loop: EventLoop, limit: int, handle: Handler, closed: Callable[["Channel"], object]
     ) -> None:
-        self._socket, self._crew, self._limit = sock, crew, limit
+        self._socket, self._loop, self._limit = sock, loop, limit
         self._handle, self._closed = handle, closed
         self.backlog: deque[tuple[bytes, int | None]] = deque()
         self._acknowledged: list[int] = []
         self.open = True
-        crew.watch(sock.fileno(), self)
+        loop.watch(sock.fileno(), self)
 
     def on_ready(self, drain: bool) -> None:
         if self.backlog:
@@ -56,7 +56,7 @@ class Channel:
             self.backlog.append((message, fd))
         elif not self._try(message, fd):
             self.backlog.append((message, fd))
-            self._crew.watch(self._socket.fileno(), self, writing=True)
+            self._loop.watch(self._socket.fileno(), self, writing=True)
 
     def reply(self, reply: Reply, fd: int | None = None) -> None:
         self.send(reply.SerializeToString(), fd)
@@ -95,12 +95,12 @@ class Channel:
         while self.backlog and self._try(*self.backlog[0]):
             self.backlog.popleft()
         if not self.backlog:
-            self._crew.watch(self._socket.fileno(), self)
+            self._loop.watch(self._socket.fileno(), self)
 
     def close(self) -> None:
         if self.open:
             self.open = False
-            self._crew.forget(self._socket.fileno())
+            self._loop.forget(self._socket.fileno())
             self._socket.close()
             packets.close(*(fd for _, fd in self.backlog))
             self.backlog.clear()

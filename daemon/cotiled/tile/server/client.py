@@ -10,11 +10,11 @@ from cotile_proto.v1.internal_pb2 import Admit
 from cotile_proto.v1.values_pb2 import Tensor
 from cotiled.drivers.base import Bytes, Stream
 from cotiled.tile.memory.allocator import Buffer, View
-from cotiled.tile.memory.quota import Account
+from cotiled.tile.memory.quota import Quota
 from cotiled.tile.ops.shape_plan import Grant
 from cotiled.tile.scheduling.queues import Barrier, Immediate, OutOfOrder, Queue
 from cotiled.tile.scheduling.scheduler import WEIGHTS, Flow
-from cotiled.tile.scheduling.stats import Tally
+from cotiled.tile.scheduling.stats import Counters
 from cotiled.tile.scheduling.task import Task
 from cotiled.tile.server.channel import Channel
 
@@ -34,12 +34,12 @@ def _find(table: dict[int, T], handle: int, what: str) -> T:
 class Client:
     channel: Channel
 
-    def __init__(self, tile: Tile, order: Admit) -> None:
-        self.tile, self.id, self.relayed = tile, order.client, order.relayed
+    def __init__(self, tile: Tile, command: Admit) -> None:
+        self.tile, self.id, self.relayed = tile, command.client, command.relayed
         #: Results up to this size travel in the reply itself.
         self.inline_bytes = 48 << 10
-        self.account = Account(tile.users.setdefault(order.user, Counter()))
-        self.tally = Tally()
+        self.quota = Quota(tile.users.setdefault(command.user, Counter()))
+        self.counters = Counters()
         self.flows = {priority: Flow(priority) for priority in WEIGHTS}
         self.grants: dict[int, Grant] = {}
         self.buffers: dict[int, Buffer] = {}
@@ -75,7 +75,7 @@ class Client:
         return View(self.buffer(tensor.buffer.handle), tensor, self.tile.settings.max_request)
 
     def add_queue(self, queue: Queue) -> int:
-        self.account.take(self.tile.settings, "handles")
+        self.quota.take(self.tile.settings, "handles")
         handle = next(self.tile.memory.handles)
         self.queues[handle] = queue
         self._all_queues.add(queue)
@@ -96,7 +96,7 @@ class Client:
             self.tile.queues.discard(queue)
             self.streams.pop(queue, None)
             if queue is not self.loose:
-                self.account.give("handles")
+                self.quota.give("handles")
             then()
 
         barrier = Barrier(drained)
@@ -117,8 +117,8 @@ class Client:
 
     def map_arena(self, handle: int, arena: Bytes) -> None:
         self.arenas[handle] = arena
-        self.account.shared += arena.size
-        self.tile.figures.changed()
+        self.quota.shared += arena.size
+        self.tile.statistics.changed()
 
     def unmap_arena(self, handle: int) -> None:
         held = [self.arena(handle)]
@@ -127,23 +127,23 @@ class Client:
 
         def unmap() -> None:
             size = held.pop().size
-            self.account.give_memory(size)
-            self.account.shared -= size
-            self.tile.figures.changed()
+            self.quota.give_memory(size)
+            self.quota.shared -= size
+            self.tile.statistics.changed()
 
         self.tile.retire(unmap)
 
     def set_grant(self, handle: int, grant: Grant | None) -> None:
         if grant and handle not in self.grants:
-            self.account.take(self.tile.settings, "handles")
+            self.quota.take(self.tile.settings, "handles")
         elif self.grants.pop(handle, None) and not grant:
-            self.account.give("handles")
+            self.quota.give("handles")
         if grant:
             self.grants[handle] = grant
         self.plans.clear()
 
     def lane_closed(self, lane: Channel) -> None:
-        self.account.give("handles")
+        self.quota.give("handles")
         if task := self.lanes.pop(lane):
             self.tile.cancel(task)
 
@@ -166,4 +166,4 @@ class Client:
             self.unmap_arena(handle)
         for handle in list(self.grants):
             self.set_grant(handle, None)
-        self.tile.figures.changed()
+        self.tile.statistics.changed()

@@ -16,59 +16,59 @@ from cotiled.config.settings import Settings
 from cotiled.drivers.base import Engine, Program
 from cotiled.tile.ops.model import Model, variant_of
 from cotiled.tile.ops.shape_plan import Grant
-from cotiled.tile.scheduling.executor import Tile, explained
+from cotiled.tile.scheduling.executor import Tile, client_error_or_exit
 from cotiled.tile.scheduling.queues import Barrier
 from cotiled.tile.server.channel import Channel
-from cotiled.tile.server.handler import Requests
+from cotiled.tile.server.handler import ClientHandler
 
 
-class Orders:
+class Control:
     def __init__(self, tile: Tile, front: socket.socket) -> None:
         self._tile = tile
-        tile.front = Channel(front, tile.crew, 2**31 - 1, self._handle, lambda _: os._exit(0))
+        tile.front = Channel(front, tile.loop, 2**31 - 1, self._handle, lambda _: os._exit(0))
 
     def _handle(self, channel: Channel, message: bytes, fd: int | None) -> bool:
-        order, tile = pb.Order.FromString(message), self._tile
-        if order.settings:
-            tile.settings = Settings.from_json(order.settings)
+        command, tile = pb.Command.FromString(message), self._tile
+        if command.settings:
+            tile.settings = Settings.from_json(command.settings)
             tile.scheduler.batch_wait = tile.settings.batch_wait
             for queue in tile.queues:  # A policy that is switched on covers the work that waits, too.
                 for task in queue.pending.values():
-                    task.alone = policies.runs_alone(tile.settings, task.alone)
+                    task.alone = policies.runs_exclusively(tile.settings, task.alone)
             logs.configure(tile.settings, "worker")
-        match order.WhichOneof("kind"):
+        match command.WhichOneof("kind"):
             case "load":
-                self._load(order.id, order.load)
-            case "grant":  # After what the client has sent already, which may name the old model.
-                tile.after_reading(lambda: self._grant(order.id, order.grant))
+                self._load(command.id, command.load)
+            case "set_handle":  # After what the client has sent already, which may name the old model.
+                tile.after_reading(lambda: self._grant(command.id, command.set_handle))
             case "unload":
-                self._unload(order.id, order.unload)
+                self._unload(command.id, command.unload)
             case "drain":
-                tile.after_reading(lambda: self._drain(order.id))
+                tile.after_reading(lambda: self._drain(command.id))
             case "admit" if fd is not None:
-                if earlier := tile.clients.get(order.admit.client):
+                if earlier := tile.clients.get(command.admit.client):
                     earlier.channel.close()
-                Requests(tile, order.admit, packets.adopt(os.dup(fd)))
-                self._answer(order.id)
-            case "dismiss" if order.dismiss in tile.clients:
-                tile.clients[order.dismiss].channel.close()
-                self._answer(order.id)
+                ClientHandler(tile, command.admit, packets.adopt(os.dup(fd)))
+                self._answer(command.id)
+            case "dismiss" if command.dismiss in tile.clients:
+                tile.clients[command.dismiss].channel.close()
+                self._answer(command.id)
             case _:
-                self._answer(order.id)
+                self._answer(command.id)
         return True
 
-    def _answer(self, order: int, error: Error | None = None) -> None:
-        if order:
-            self._tile.report(pb.Report(id=order, failure=to_failure(error) if error else None))
+    def _answer(self, command: int, error: Error | None = None) -> None:
+        if command:
+            self._tile.report(pb.Response(id=command, failure=to_failure(error) if error else None))
 
-    def _load(self, order: int, load: pb.LoadEngine) -> None:
+    def _load(self, command: int, load: pb.LoadEngine) -> None:
         tile = self._tile
 
         def loaded(outcome: Engine | Program | Exception | None) -> None:
             if isinstance(outcome, Exception):
                 if not isinstance(outcome, Error):
                     outcome = InvalidModel(f"the compiled model does not load: {outcome}")
-                self._answer(order, explained(outcome))
+                self._answer(command, client_error_or_exit(outcome))
                 return
             if not load.HasField("wanted"):
                 tile.models[load.model] = Model(tile, load.model, load.record)
@@ -77,19 +77,19 @@ class Orders:
                     model.program = outcome
                 elif outcome:
                     model.receive(variant_of(load.wanted), outcome, cached=load.cached)
-            tile.figures.changed()
-            self._answer(order)
+            tile.statistics.changed()
+            self._answer(command)
 
         if load.HasField("failure"):
             if model := tile.models.get(load.model):
                 model.receive(variant_of(load.wanted), from_failure(load.failure), cached=False)
-            self._answer(order)
+            self._answer(command)
         elif load.record.kind == Record.PER_SHAPE:
             loaded(None)
         else:
-            tile.crew.aside(lambda: tile.driver.load(Path(load.folder), load.record), loaded)
+            tile.loop.aside(lambda: tile.driver.load(Path(load.folder), load.record), loaded)
 
-    def _grant(self, order: int, message: pb.Grant) -> None:
+    def _grant(self, command: int, message: pb.SetHandle) -> None:
         """Answered once the buckets' variants are there, and only then does the handle change."""
         tile, errors = self._tile, list[Error]()
         model, grant = tile.models.get(message.model), None
@@ -100,7 +100,7 @@ class Orders:
                     client.set_grant(message.handle, grant)
             except Error as error:
                 errors.append(error)
-            self._answer(order, errors[0] if errors else None)
+            self._answer(command, errors[0] if errors else None)
 
         def came(error: Error | None) -> None:
             errors.extend([error] if error else [])
@@ -122,7 +122,7 @@ class Orders:
             errors.append(error)
         barrier.arrive()
 
-    def _unload(self, order: int, model_id: int) -> None:
+    def _unload(self, command: int, model_id: int) -> None:
         tile = self._tile
         held = [tile.models.pop(model_id)] if model_id in tile.models else []
         for model in held:
@@ -134,13 +134,13 @@ class Orders:
             if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
                 trim(0)
 
-        tile.retire(lambda: tile.crew.aside(give_back, lambda _: self._answer(order)))
-        tile.figures.changed()
+        tile.retire(lambda: tile.loop.aside(give_back, lambda _: self._answer(command)))
+        tile.statistics.changed()
 
-    def _drain(self, order: int) -> None:
+    def _drain(self, command: int) -> None:
         tile = self._tile
         tile.stopping = True
-        barrier = Barrier(lambda: tile.after_reading(lambda: self._answer(order)))
+        barrier = Barrier(lambda: tile.after_reading(lambda: self._answer(command)))
         for queue in list(tile.queues):
             queue.flush()
             queue.fence(barrier)

@@ -19,17 +19,17 @@ from cotiled.drivers.base import Bytes
 from cotiled.logs import log
 from cotiled.tile.ops.launch import BoundLaunch, LaunchTask
 from cotiled.tile.ops.model import remember
-from cotiled.tile.ops.prepared import Plan
+from cotiled.tile.ops.prepared import PreparedRun
 from cotiled.tile.ops.run import RunTask
 from cotiled.tile.ops.transfer import AllocateTask, ReadTask, WriteTask
-from cotiled.tile.scheduling.executor import Tile, explained
+from cotiled.tile.scheduling.executor import Tile, client_error_or_exit
 from cotiled.tile.scheduling.queues import Batched, Immediate, InOrder, OutOfOrder, Queue
 from cotiled.tile.scheduling.task import Task
 from cotiled.tile.server import submissions
 from cotiled.tile.server.channel import Channel
 from cotiled.tile.server.client import Client
 from cotiled.tile.server.inline import LaneRun
-from cotiled.tile.server.submissions import Terms
+from cotiled.tile.server.submissions import SubmissionOptions
 
 _MOST_LANES = 128
 _PLANS_KEPT = 64
@@ -38,13 +38,13 @@ _SCRATCH_KEPT = 16 << 20
 _LONGEST_KEPT = 4096
 
 
-class Requests:
+class ClientHandler:
     """Serves one client. A method takes the operation's message, the request's id and its descriptor."""
 
-    def __init__(self, tile: Tile, order: Admit, sock: socket.socket) -> None:
+    def __init__(self, tile: Tile, command: Admit, sock: socket.socket) -> None:
         self._tile = tile
-        self._client = tile.clients[order.client] = client = Client(tile, order)
-        client.channel = Channel(sock, tile.crew, tile.settings.max_message, self._handle, lambda _: client.leave())
+        self._client = tile.clients[command.client] = client = Client(tile, command)
+        client.channel = Channel(sock, tile.loop, tile.settings.max_message, self._handle, lambda _: client.leave())
         self._weight = 0
 
     def _handle(self, channel: Channel, message: bytes, fd: int | None) -> bool:
@@ -59,7 +59,7 @@ class Requests:
                 raise Unsupported("the worker has no such operation; the daemon may be older than the client")
             method(getattr(request, name), number, fd)
         except Exception as error:
-            failure = explained(error)
+            failure = client_error_or_exit(error)
             if number:
                 submissions.note_failure(self._client, number, failure)
                 channel.fail(number, failure)
@@ -77,18 +77,18 @@ class Requests:
                 kept[1].again(lane)
             elif request := self._parse(message):
                 self._weight = len(message) if len(message) > packets.LONGEST_PACKET else 0
-                plan = Plan(client, request.run, self._arenas(fd))
-                run = LaneRun(client, plan, Terms(client, request.run.submission))
+                plan = PreparedRun(client, request.run, self._arenas(fd))
+                run = LaneRun(client, plan, SubmissionOptions(client, request.run.submission))
                 if plan.repeatable and fd is None and len(message) < _LONGEST_KEPT:
                     self._keep_plan(message, plan, run)
                 run.submit(lane, self._weight)
         except Exception as error:
             if lane.open:
                 client.lanes[lane] = None
-            lane.fail(0, explained(error))
+            lane.fail(0, client_error_or_exit(error))
         return False
 
-    def _keep_plan(self, message: bytes, plan: Plan, run: LaneRun) -> None:
+    def _keep_plan(self, message: bytes, plan: PreparedRun, run: LaneRun) -> None:
         """Plans hold scratch arrays, so the older ones are capped in bytes too."""
         plans = self._client.plans
         plans.pop(message, None)
@@ -123,15 +123,18 @@ class Requests:
 
     def run(self, run: pb.Run, request: int, fd: int | None) -> None:
         client = self._client
-        plan = Plan(client, run, self._arenas(fd))
+        plan = PreparedRun(client, run, self._arenas(fd))
         task = RunTask(client, client.channel, request, plan)
-        submissions.submit(client, task, Terms(client, run.submission), plan.grant, self._weight)
+        submissions.submit(client, task, SubmissionOptions(client, run.submission), plan.grant, self._weight)
 
     def launch(self, launch: pb.Launch, request: int, fd: int | None) -> None:
         client, key = self._client, b"\0" + launch.SerializeToString()  # No request begins so.
         if not (kept := client.plans.get(key)):
             kept = remember(
-                client.plans, key, (BoundLaunch(client, launch), Terms(client, launch.submission)), _PLANS_KEPT
+                client.plans,
+                key,
+                (BoundLaunch(client, launch), SubmissionOptions(client, launch.submission)),
+                _PLANS_KEPT,
             )
         bound, terms = kept
         if not (stream := client.streams.get(terms.queue)):
@@ -167,8 +170,11 @@ class Requests:
     def create_queue(self, create: pb.CreateQueue, request: int, fd: int | None) -> None:
         if create.priority not in self._client.flows:
             raise InvalidArgument(f"{create.priority} is no priority")
-        order, gate = (OutOfOrder() if create.out_of_order else InOrder(), Batched() if create.batched else Immediate())
-        self._give_handle(request, self._client.add_queue(Queue(order, gate, self._tile.unblock, create.priority)))
+        command, gate = (
+            OutOfOrder() if create.out_of_order else InOrder(),
+            Batched() if create.batched else Immediate(),
+        )
+        self._give_handle(request, self._client.add_queue(Queue(command, gate, self._tile.unblock, create.priority)))
 
     def flush(self, flush: pb.Flush, request: int, fd: int | None) -> None:
         if flush.queue:
@@ -189,11 +195,11 @@ class Requests:
         ours, theirs = packets.pair()
         with theirs:
             try:
-                client.account.take(tile.settings, "handles")
+                client.quota.take(tile.settings, "handles")
             except Error:
                 ours.close()
                 raise
-            lane = Channel(ours, tile.crew, tile.settings.max_message, self._handle_lane, client.lane_closed)
+            lane = Channel(ours, tile.loop, tile.settings.max_message, self._handle_lane, client.lane_closed)
             client.lanes[lane] = None
             client.channel.reply(Reply(id=request), theirs.detach())
 
@@ -203,7 +209,7 @@ class Requests:
             raise InvalidArgument("an arena needs a memfd, and a number that is not in use")
         size = packets.sealed_size(fd)
         mapping = Mapping(fd, size, shared=True)
-        client.account.take_memory(self._tile.settings, size)
+        client.quota.take_memory(self._tile.settings, size)
         client.map_arena(arena.arena, mapping.array())
         client.channel.acknowledge(request)
 

@@ -5,11 +5,11 @@ nothing to schedule, order or fence, and making a task of it would cost more tha
 lasts until another thread comes to the tile, it is made a task after all.
 """
 
-from cotiled.tile.ops.prepared import Plan
+from cotiled.tile.ops.prepared import PreparedRun
 from cotiled.tile.ops.run import RunTask
-from cotiled.tile.scheduling.executor import explained
+from cotiled.tile.scheduling.executor import client_error_or_exit
 from cotiled.tile.scheduling.loop import SHORT, clock
-from cotiled.tile.scheduling.scheduler import Turn
+from cotiled.tile.scheduling.scheduler import Dispatch
 from cotiled.tile.scheduling.task import RUNNING, Task
 from cotiled.tile.server import submissions
 from cotiled.tile.server.channel import Channel
@@ -20,9 +20,9 @@ _LONE = 0.008
 
 
 class LaneRun:
-    _turn: Turn[Task]
+    _dispatch: Dispatch[Task]
 
-    def __init__(self, client: Client, plan: Plan, terms: submissions.Terms) -> None:
+    def __init__(self, client: Client, plan: PreparedRun, terms: submissions.SubmissionOptions) -> None:
         self._client, self._plan, self._terms = client, plan, terms
         self._tile, self._model, self._cost = client.tile, plan.grant.model, plan.layout.cost
         # The scheduler must see what it may merge or rank, and the front must hear of a retry.
@@ -48,35 +48,37 @@ class LaneRun:
         tile, plan, model = self._tile, self._plan, self._model
         began, seconds, flow = clock(), self._cost.seconds, self._terms.flow
         brief = seconds < SHORT or (seconds < _LONE and tile.driver.widens and tile.scheduler.is_lone(flow, began))
-        if not (brief and self._ordinary) or model.suspects or tile.is_occupied():
+        if not (brief and self._ordinary) or model.unverified or tile.is_occupied():
             self.submit(lane)
             return
         engine, answer, error = model.engines[()], None, None
         width = tile.scheduler.width_if_idle(flow, began)
         self._out = lane, began, width
-        tile.crew.step_out(began, self._declare)
+        tile.loop.step_out(began, self._declare)
         try:
             answer = plan.delivery.deliver(plan.call(engine).run(tile.is_wide(width)), 0)
         except Exception as failure:
-            error = explained(failure)
-        undeclared = tile.crew.step_in()
+            error = client_error_or_exit(failure)
+        undeclared = tile.loop.step_in()
         now = clock()
         if undeclared and answer:
             lane.send(*answer)
             took = now - began
             self._cost.learn(took)
-            tile.figures.count(self._client.tally, model.tally, took * width / tile.scheduler.lanes, took, False)
+            tile.statistics.count(
+                self._client.counters, model.counters, took * width / tile.scheduler.lanes, took, False
+            )
             return
         if undeclared:
             self._declare()
-        turn, task = self._turn, self._turn.works[0]
-        del self._turn
+        dispatch, task = self._dispatch, self._dispatch.works[0]
+        del self._dispatch
         assert isinstance(task, RunTask)
         task.ended_with(answer, error)
-        tile.complete(turn, now)
+        tile.complete(dispatch, now)
 
     def _declare(self) -> None:
         lane, began, width = self._out
         task = self.submit(lane)
         task.state, task.arrived = RUNNING, began
-        self._turn = self._tile.scheduler.seize(task, width, began)
+        self._dispatch = self._tile.scheduler.seize(task, width, began)

@@ -6,17 +6,17 @@ import math
 from collections.abc import Sequence
 
 from cotile_proto.errors import DependencyFailed, Error, InvalidArgument, Unavailable
-from cotile_proto.v1.internal_pb2 import Report, Trial
+from cotile_proto.v1.internal_pb2 import IsolatedRetry, Response
 from cotile_proto.v1.tile_pb2 import Submission
 from cotiled.tile.ops.model import remember
 from cotiled.tile.ops.shape_plan import Grant
-from cotiled.tile.scheduling.executor import explained
+from cotiled.tile.scheduling.executor import client_error_or_exit
 from cotiled.tile.scheduling.queues import Queue
 from cotiled.tile.scheduling.task import Task
 from cotiled.tile.server.client import Client
 
 
-class Terms:
+class SubmissionOptions:
     """A Submission message, checked."""
 
     __slots__ = ("after", "alone", "flow", "queue", "retries", "ticket", "timeout")
@@ -33,11 +33,13 @@ class Terms:
         self.retries, self.alone = message.retries, message.alone or message.retries > 0
 
 
-def submit(client: Client, task: Task, terms: Terms, grant: Grant, weight: int = 0) -> None:
+def submit(client: Client, task: Task, terms: SubmissionOptions, grant: Grant, weight: int = 0) -> None:
     task.flow, task.alone = terms.flow, terms.alone
     if terms.retries:
         _put_on_trial(
-            client, task, Trial(client=client.id, ticket=terms.ticket, model=grant.model.id, retries=terms.retries)
+            client,
+            task,
+            IsolatedRetry(client=client.id, ticket=terms.ticket, model=grant.model.id, retries=terms.retries),
         )
     accept(client, task, terms.queue, _unfinished(client, terms.after) if terms.after else (), terms.timeout, weight)
 
@@ -46,28 +48,28 @@ def accept(
     client: Client, task: Task, queue: Queue, after: Sequence[Task] = (), timeout: float = 0.0, weight: int = 0
 ) -> None:
     """`weight` is the memory that the request's own data takes until it ends."""
-    tile, account = client.tile, client.account
+    tile, quota = client.tile, client.quota
     if tile.stopping:
         raise Unavailable("the daemon is stopping")
     if task.channel is client.channel:  # A lane has one run at a time, and is a handle: it needs no count.
         if task.request in client.events or not task.request:
             raise InvalidArgument("work needs a request id, and one that is not in use")
-        account.take(tile.settings, "queued")
+        quota.take(tile.settings, "queued")
         client.events[task.request] = task
         task.watchers = [*task.watchers, _forget]
     if weight:
         try:
-            account.take(tile.settings, "memory", weight)
+            quota.take(tile.settings, "memory", weight)
         except Error:
             if client.events.pop(task.request, None):
-                account.give("queued")
+                quota.give("queued")
             raise
-        task.watch(lambda _: account.give("memory", weight))
+        task.watch(lambda _: quota.give("memory", weight))
     tile.accept(task, queue, after, timeout)
 
 
 def _forget(task: Task) -> None:
-    task.client.account.give("queued")
+    task.client.quota.give("queued")
     del task.client.events[task.request]
     if task.error:
         note_failure(task.client, task.request, task.error)
@@ -87,20 +89,20 @@ def _unfinished(client: Client, events: Sequence[int]) -> list[Task]:
     return [client.events[event] for event in dict.fromkeys(events) if event in client.events]
 
 
-def _put_on_trial(client: Client, task: Task, trial: Trial) -> None:
+def _put_on_trial(client: Client, task: Task, trial: IsolatedRetry) -> None:
     """The front hears of a retry just before it runs, and so knows whom to blame if the worker then dies."""
     tile, execute = client.tile, task.execute
 
-    def announced(turn: Sequence[Task], wide: bool) -> None:
+    def announced(dispatch: Sequence[Task], wide: bool) -> None:
         with tile.lock:
-            tile.report(Report(trial=trial))
+            tile.report(Response(isolated_retry=trial))
         try:
-            execute(turn, wide)
+            execute(dispatch, wide)
         except Error as error:
-            task.error = explained(error)  # A lost context ends the worker here, with the trial still open.
+            task.error = client_error_or_exit(error)  # A lost context ends the worker here, with the trial still open.
         finally:
             with tile.lock:
-                tile.report(Report(trial=Trial()))
+                tile.report(Response(isolated_retry=IsolatedRetry()))
             del task.execute
 
     task.execute = announced  # type: ignore[method-assign]
