@@ -91,7 +91,7 @@ def queued(inputs: Arrays, outputs: Arrays, path: str, address: str, depth: int)
 
     def call() -> Arrays:
         events.append(queue.run(model, inputs))
-        return events.pop(0).result()
+        return dict(events.pop(0).result())
 
     return call
 

@@ -8,6 +8,7 @@ with cotile.connect() as client:
 
 import typing
 
+from cotile import _pickles
 from cotile._api.buffer import Buffer
 from cotile._api.client import Client, connect
 from cotile._api.compile import CompileResult
@@ -77,6 +78,8 @@ __all__ = [
     "__version__",
     "connect",
 ]
+
+_pickles.publish(globals())
 
 if not typing.TYPE_CHECKING:  # Or a type checker would accept any name.
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 from cotile_proto import blobs
 from cotile_proto.errors import InvalidArgument, InvalidModel, NotFound, PermissionDenied
@@ -44,13 +44,13 @@ def _main_of(folder: Path) -> Path:
 
 
 class ModelSource:
-    """Its `source` pins the contents as they were first read. It can be pickled."""
+    """A model's files. Its `source` pins their contents as they were first read."""
 
     def __init__(self, given: PathOrBytes, label: str = "(bytes)") -> None:
-        self._bytes, self._path = b"", None
+        self.data, self.path = b"", None
         if isinstance(given, bytes | bytearray | memoryview):
-            self._bytes = bytes(given)
-            source = Source(main=blobs.of_bytes(self._bytes), label=label)
+            self.data = bytes(given)
+            source = Source(main=blobs.of_bytes(self.data), label=label)
         elif isinstance(given, str | os.PathLike):
             with _reading(path := Path(os.fsdecode(given))):
                 path = path.absolute()
@@ -58,18 +58,25 @@ class ModelSource:
             label = path.name.encode(errors="replace").decode()
             if is_folder:
                 path = _main_of(path)
-            self._path = path
+            self.path = path
             source = Source(main=_describe(path), label=label)
         else:
             raise InvalidArgument(f"a model is a path or bytes, not a {type(given).__name__}")
         self._source = source.SerializeToString()
+
+    @classmethod
+    def restore(cls, data: bytes, path: Path | None, pinned: bytes) -> Self:
+        """Makes one from what another had, without reading its files again."""
+        restored = cls(b"")
+        restored.data, restored.path, restored._source = data, path, pinned
+        return restored
 
     @property
     def source(self) -> Source:
         return Source.FromString(self._source)
 
     def paths(self) -> list[Path]:
-        return [self._path, *map(self._beside, self.source.files)] if self._path else []
+        return [self.path, *map(self._beside, self.source.files)] if self.path else []
 
     def add(self, names: list[str]) -> None:
         """Pins the files that the daemon says the model refers to."""
@@ -82,9 +89,9 @@ class ModelSource:
         """A pinned file, as (blob, offset, data). The receiver finds out if it has changed since."""
         source = self.source
         name = next((name for name, blob in source.files.items() if blob.digest == digest), None)
-        blob, path = (source.main, self._path) if name is None else (source.files[name], self._beside(name))
+        blob, path = (source.main, self.path) if name is None else (source.files[name], self._beside(name))
         with _reading(path or Path()):
-            file: BinaryIO = open(path, "rb") if path else io.BytesIO(self._bytes)  # noqa: SIM115
+            file: BinaryIO = open(path, "rb") if path else io.BytesIO(self.data)  # noqa: SIM115
         with file:
             for offset in range(0, blob.size or 1, blobs.CHUNK_BYTES):
                 wanted = min(blobs.CHUNK_BYTES, blob.size - offset)
@@ -96,13 +103,13 @@ class ModelSource:
 
     def _beside(self, name: str) -> Path:
         """Links may lead to where the model's own link leads, as in a Hugging Face cache, and nowhere else."""
-        if self._path is None:
+        if self.path is None:
             raise InvalidModel(f"the model keeps data in the file {name!r}; load it by its path, not from bytes")
         inner = blobs.inner_name(name)
-        folders = (self._path.parent.resolve(), self._path.resolve().parent)
+        folders = (self.path.parent.resolve(), self.path.resolve().parent)
         path = next((folder / inner for folder in folders if (folder / inner).exists()), None)
         if path is None:
-            raise NotFound(f"the model's external data {name!r} is not in {str(self._path.parent)!r}")
+            raise NotFound(f"the model's external data {name!r} is not in {str(self.path.parent)!r}")
         if not any(path.resolve().is_relative_to(folder) for folder in folders):
             raise InvalidModel(f"the model's external data {name!r} is a link that leads out of its folder")
         return path

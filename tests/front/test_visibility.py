@@ -84,7 +84,7 @@ def test_the_log_holds_no_token_key_or_tensor_data_even_at_debug(watched):
     with pytest.raises(cotile.PermissionDenied):
         cotile.connect(address, token="a-wrong-token-for-the-tests")
     with cotile.connect(address, token=TOKEN) as client:
-        key = client._connection.link().welcome.key
+        key = client._link().welcome.key
         with pytest.raises(cotile.InvalidArgument, match="918273645"):
             client.load(models.LOOKUP, log_level="verbose").run({"index": np.array([918273645])})
     until(lambda: not watched.status()["clients"])

@@ -72,7 +72,7 @@ def test_a_program_and_its_children_are_served_however_they_import(daemon, model
 def test_the_providers_are_the_daemons_and_batching_and_priority_reach_the_session(daemon, model):
     code = f"""import onnxruntime as ort
 held = vars(ort.InferenceSession({str(model)!r}))["_InferenceSession__model"]
-print(held._handle._request.serving.batching, held._priority, *ort.get_available_providers())"""
+print(held._handle.request.serving.batching, held._priority, *ort.get_available_providers())"""
     done = daemon.cli("exec", "--batching", "--priority", "high", sys.executable, "-c", code)
     batching, priority, *providers = done.stdout.split()
     with daemon.connect() as client:

@@ -164,9 +164,7 @@ async def test_the_loop_runs_on_while_the_daemon_is_away_and_tasks_resume(start)
         loading.cancel()
         await asyncio.to_thread(until, lambda: "cotile-aio" not in [thread.name for thread in threading.enumerate()])
         daemon.stop(signal.SIGKILL)
-        await asyncio.to_thread(
-            until, lambda: direct._plain._handle.tile.calls.lost and impatient._plain._handle.tile.calls.lost
-        )
+        await asyncio.to_thread(until, lambda: direct._handle.worker.calls.lost and impatient._handle.worker.calls.lost)
         runs = asyncio.gather(
             client.alloc(1), *(model.run({"x": [i]}) for i in range(100) for model in (direct, remote))
         )

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import cotile
-from cotile._transport.calls import Deadline
+from cotile._transport.deadline import Deadline
 from tests import models
 from tests.daemon import until
 from tests.tile.rigs import ADD, NARROW, ModelRig, memory, two_cores

@@ -100,7 +100,7 @@ def test_at_its_cap_a_client_is_held_back_and_one_that_ignores_the_cap_is_told(d
         flood.result(30)
         assert [event.result(30)["y"][0] for event in events] == list(range(1, 101))
 
-        queue._tile.calls.credits = 1000
+        queue._worker.calls.credits = 1000
         with tile_taken(daemon), pytest.raises(cotile.LimitExceeded, match="max_client_queued"):
             [queue.run(model, {"x": [n]}) for n in range(33)][-1].wait(30)
 

@@ -9,20 +9,22 @@ from typing import Any, Self, TypeVar
 
 from numpy.typing import DTypeLike, NDArray
 
-from cotile._api.buffer import Buffer, element_dtype, shape_of
+from cotile._api.buffer import Buffer, BufferBase, element_dtype, shape_of
 from cotile._api.compile import CompileResult, compile_to
 from cotile._api.handle import ModelHandle
 from cotile._api.model import Model
 from cotile._api.program import Program
-from cotile._api.queue import Queue
+from cotile._api.queue import Queue, QueueBase
 from cotile._api.reports import plain
-from cotile._discovery import options
-from cotile._transport.calls import Deadline, Pending
+from cotile._discovery.finder import Finder
+from cotile._discovery.options import ConnectOptions, priority_of, resolve
 from cotile._transport.connection import Connection
-from cotile._transport.link import WorkerConnection
-from cotile_proto import options as option_messages
+from cotile._transport.link import Link
+from cotile._transport.waiting import FOREVER, Waiter, finish
+from cotile._transport.worker import Allocation, WorkerConnection
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.model_source import ModelSource, PathOrBytes
+from cotile_proto.options import load_options
 from cotile_proto.text import parse_bool
 from cotile_proto.v1 import service_pb2 as pb
 from cotile_proto.v1.service_pb2 import Reply, Request
@@ -30,8 +32,8 @@ from cotile_proto.v1.tile_pb2 import Allocate, CreateQueue
 
 StrPath = str | os.PathLike[str]
 T = TypeVar("T")
-#: A request that the worker answers with a handle, and what gives that handle an owner.
-Making = tuple[Request, Callable[[WorkerConnection, int], T]]
+B = TypeVar("B", bound=BufferBase)
+Q = TypeVar("Q", bound=QueueBase[Any])
 
 
 def connect(
@@ -55,51 +57,127 @@ def connect(
     An argument that is left out comes from its COTILE_* variable. Failing that, the device is "cpu" and
     the transport "auto".
     """
-    return open_client(options.resolve(locals()))
+    return open_client(resolve(locals()))
 
 
-def open_client(target: options.ConnectOptions) -> "Client":
-    client = Client(Connection(target))
+def open_client(options: ConnectOptions) -> "Client":
+    client = Client(Connection(Finder(options), exclusive=options.sync_each_submission), options.priority)
     try:
-        client._connection.link()
-        if target.device or target.providers:
-            client._tile()
+        finish(client._connection.link(FOREVER))
+        if options.device or options.providers:
+            client._worker()
     except BaseException:
         client.close()
         raise
     return client
 
 
-def start_making(tile: WorkerConnection, request: Request) -> Pending:
-    """An allocation may wait its turn on the tile, and so takes a credit."""
-    return tile.calls.submit(request.SerializeToString()) if request.HasField("allocate") else tile.calls.start(request)
+class ClientBase:
+    """What the plain and the asyncio client share."""
 
-
-def discard(pending: Pending, tile: WorkerConnection, adopt: Callable[[WorkerConnection, int], object]) -> None:
-    """The caller has gone. Should the handle come all the same, it gets an owner that frees it at once."""
-    pending.when_done(lambda: pending.error or adopt(tile, pending.reply.handle.handle))
-
-
-class Client:
-    """From `connect`. It is safe from many threads, across a fork, and in a pickle."""
-
-    def __init__(self, connection: Connection, deadline: Callable[[float | None], Deadline] = Deadline) -> None:
-        #: `deadline` turns a time-out into the deadline of a load or a compile.
-        self._connection, self._deadline = connection, deadline
+    def __init__(self, connection: Connection, priority: int) -> None:
+        self._connection, self._default_priority = connection, priority
 
     @property
     def address(self) -> str:
-        return self._connection.finder.address
+        return self._connection.dialer.address
+
+    @contextmanager
+    def sync_each_submission(self) -> Iterator[None]:
+        """Within the block, each submission of any of this client's threads or tasks runs alone on the tile."""
+        self._connection.exclusive.append(None)
+        try:
+            yield
+        finally:
+            self._connection.exclusive.pop()
+
+    def __repr__(self) -> str:
+        return f"<{self.__module__}.Client {self.address}>"
+
+    def _priority(self, word: str | None) -> int:
+        return self._default_priority if word is None else priority_of(word)
+
+    async def _open_worker(self, waiter: Waiter) -> WorkerConnection:
+        return (await self._connection.retrying(lambda: self._connection.worker(waiter), waiter))[1]
+
+    async def _device(self, waiter: Waiter) -> str:
+        return self._connection.device or (await self._open_worker(waiter)).device.name
+
+    async def _unload(self, name: str, waiter: Waiter) -> None:
+        await self._connection.ask(Request(unload=pb.UnloadRequest(name=name)), waiter)
+
+    async def _status(self, waiter: Waiter) -> dict[str, Any]:
+        return plain((await self._connection.ask(Request(status=pb.StatusRequest()), waiter)).status)
+
+    async def _devices(self, waiter: Waiter) -> list[dict[str, Any]]:
+        reply = await self._connection.ask(Request(devices=pb.DevicesRequest()), waiter)
+        return [plain(device) for device in reply.devices.devices]
+
+    async def _policy(self, sync_each_submission: bool | None, waiter: Waiter) -> dict[str, bool]:
+        change = None if sync_each_submission is None else parse_bool("sync_each_submission", sync_each_submission)
+        request = Request(policy=pb.PolicyRequest(sync_each_submission=change))
+        return plain((await self._connection.ask(request, waiter)).policy)
+
+    async def _empty(self, shape: int | Sequence[int], dtype: DTypeLike, waiter: Waiter) -> NDArray[Any]:
+        kind = element_dtype(dtype)
+        sizes = shape_of(shape, kind)
+
+        async def attempt() -> NDArray[Any]:
+            _, worker = await self._connection.worker(waiter)
+            return await worker.empty(sizes, kind, waiter)
+
+        return await self._connection.retrying(attempt, waiter)
+
+    async def _alloc(self, buffer_type: type[B], shape: int | Sequence[int], dtype: DTypeLike, waiter: Waiter) -> B:
+        kind = element_dtype(dtype)
+        sizes = shape_of(shape, kind)
+        size = prod(sizes) * kind.itemsize
+
+        def own(worker: WorkerConnection, handle: int) -> B:
+            return buffer_type(Allocation(worker, handle, size), sizes, kind)
+
+        return await self._create(Request(allocate=Allocate(size=size)), own, waiter)
+
+    async def _queue(
+        self, queue_type: type[Q], in_order: bool, batched: bool, priority: str | None, waiter: Waiter
+    ) -> Q:
+        create = CreateQueue(out_of_order=not parse_bool("in_order", in_order), batched=parse_bool("batched", batched))
+        create.priority = self._priority(priority)  # type: ignore[assignment]
+
+        def own(worker: WorkerConnection, handle: int) -> Q:
+            return queue_type(self._connection, worker, handle, batched=create.batched)
+
+        return await self._create(Request(create_queue=create), own, waiter)
+
+    async def _create(self, request: Request, own: Callable[[WorkerConnection, int], T], waiter: Waiter) -> T:
+        """Sends a request that the worker answers with a handle, and returns the owner that `own` makes for it."""
+
+        async def attempt() -> T:
+            _, worker = await self._connection.worker(waiter)
+            if request.HasField("allocate"):  # It may wait on the tile, and so takes a credit.
+                pending = await worker.calls.submit(request.SerializeToString(), None, waiter)
+            else:
+                pending = worker.calls.start(request)
+            return await pending.adopt(waiter, lambda done: own(worker, done.reply.handle.handle))
+
+        return await self._connection.retrying(attempt, waiter)
+
+
+class Client(ClientBase):
+    """From `connect`. It is safe from many threads, across a fork, and in a pickle."""
+
+    #: Turns a time-out into the waiter of a load or a compile.
+    _waiter: Callable[[float | None], Waiter] = Waiter
 
     @property
     def transport(self) -> str:
-        """The road in use: "direct" or "grpc"."""
-        return self._connection.persist(self._connection.link).transport
+        """The transport in use: "direct" or "grpc"."""
+        return self._link().transport
 
     @property
     def device(self) -> str:
         """The full name of the client's tile."""
-        return self._connection.device or self._tile().device.name
+        return finish(self._device(FOREVER))
 
     def load(
         self,
@@ -119,29 +197,29 @@ class Client:
         """
         serving = {"batching": batching, "bounds": bounds, "buckets": buckets, "pad_values": pad_values}
         request = pb.LoadRequest(name=name or "")
-        compile_options, how = option_messages.load_options(options | serving)
+        compile_options, how = load_options(options | serving)
         request.options.CopyFrom(compile_options)
         request.serving.CopyFrom(how)
         level = self._priority(priority)
-        return Model(self._hold(ModelSource(path_or_bytes), request), level)
+        return Model(ModelHandle.load(self._connection, ModelSource(path_or_bytes), request, self._waiter(None)), level)
 
     def model(self, name: str, *, priority: str | None = None) -> Model:
         """Opens a named model. When another takes the name, this follows it."""
         if not isinstance(name, str):
             raise InvalidArgument(f"a model's name is text, not {name!r}")
         level = self._priority(priority)
-        return Model(self._hold(None, pb.LoadRequest(name=name)), level)
+        return Model(ModelHandle.load(self._connection, None, pb.LoadRequest(name=name), self._waiter(None)), level)
 
     def unload(self, name: str) -> None:
         """Removes a name. Clients that hold the model keep it."""
-        self._ask(Request(unload=pb.UnloadRequest(name=name)))
+        finish(self._unload(name, FOREVER))
 
     def build(self, source: str | bytes, options: str = "") -> Program:
         """Builds OpenCL C, with compiler `options` such as "-DTILE=16", or takes SPIR-V."""
         request = pb.LoadRequest(program=True)
         request.options.build_options = options
-        origin = ModelSource(source.encode(errors="replace") if isinstance(source, str) else source, "(program)")
-        return Program(self._hold(origin, request))
+        text = ModelSource(source.encode(errors="replace") if isinstance(source, str) else source, "(program)")
+        return Program(ModelHandle.load(self._connection, text, request, self._waiter(None)))
 
     def compile(
         self,
@@ -163,42 +241,31 @@ class Client:
         specs = [targets] if isinstance(targets, str) else list(targets or [self._connection.device])
         sizes: Any = [dims or {}] if isinstance(dims, Mapping) or not dims else dims
         folder = Path(output)
-        return compile_to(self._connection, models, folder, specs, sizes, options, progress, self._deadline(timeout))
+        return compile_to(self._connection, models, folder, specs, sizes, options, progress, self._waiter(timeout))
 
     def alloc(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Buffer:
-        """Device memory, zeroed."""
-        return self._make(*self._allocation(shape, dtype))
+        """Allocates device memory, zeroed."""
+        return finish(self._alloc(Buffer, shape, dtype, FOREVER))
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> NDArray[Any]:
-        """An ordinary array that lies in shared memory, so that `Model.run` need not copy it."""
-        kind = element_dtype(dtype)
-        sizes = shape_of(shape, kind)
-        return self._connection.persist(lambda: self._connection.tile()[1].road.empty(sizes, kind))
+        """Makes an ordinary array that lies in shared memory, so that `Model.run` need not copy it."""
+        return finish(self._empty(shape, dtype, FOREVER))
 
     def queue(self, in_order: bool = True, batched: bool = False, priority: str | None = None) -> Queue:
-        """A batched queue gathers its work, and lets it go at a flush, at a wait, or at 64 submissions."""
-        return self._make(*self._queue_creation(in_order, batched, priority))
-
-    @contextmanager
-    def sync_each_submission(self) -> Iterator[None]:
-        """Within the block, each of this client's submissions runs with nothing else on the tile."""
-        self._connection.alone.append(None)
-        try:
-            yield
-        finally:
-            self._connection.alone.pop()
+        """Makes a queue. A batched one gathers its work, and releases it at a flush, a wait or 64 submissions."""
+        return finish(self._queue(Queue, in_order, batched, priority, FOREVER))
 
     def status(self) -> dict[str, Any]:
         """What `cotile status --json` prints."""
-        return plain(self._ask(Request(status=pb.StatusRequest())).status)
+        return finish(self._status(FOREVER))
 
     def devices(self) -> list[dict[str, Any]]:
-        return [plain(device) for device in self._ask(Request(devices=pb.DevicesRequest())).devices.devices]
+        """What `cotile devices --json` prints."""
+        return finish(self._devices(FOREVER))
 
     def policy(self, *, sync_each_submission: bool | None = None) -> dict[str, bool]:
         """The daemon's safety policies. An administrator can switch `sync_each_submission` for all."""
-        change = None if sync_each_submission is None else parse_bool("sync_each_submission", sync_each_submission)
-        return plain(self._ask(Request(policy=pb.PolicyRequest(sync_each_submission=change))).policy)
+        return finish(self._policy(sync_each_submission, FOREVER))
 
     def close(self) -> None:
         """Cancels the client's work, and gives back all that it holds."""
@@ -210,47 +277,11 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __repr__(self) -> str:
-        return f"<cotile.Client {self.address}>"
+    def _link(self) -> Link:
+        return finish(self._connection.retrying(lambda: self._connection.link(FOREVER), FOREVER))
 
-    def _priority(self, word: str | None) -> int:
-        return self._connection.target.priority if word is None else options.priority_of(word)
-
-    def _tile(self) -> WorkerConnection:
-        return self._connection.persist(self._connection.tile)[1]
+    def _worker(self) -> WorkerConnection:
+        return finish(self._open_worker(FOREVER))
 
     def _ask(self, request: Request) -> Reply:
-        return self._connection.persist(lambda: self._connection.link().calls.call(request))
-
-    def _allocation(self, shape: int | Sequence[int], dtype: DTypeLike) -> Making[Buffer]:
-        kind = element_dtype(dtype)
-        sizes = shape_of(shape, kind)
-        request = Request(allocate=Allocate(size=prod(sizes) * kind.itemsize))
-        return request, lambda tile, handle: Buffer._adopt(tile, handle, sizes, kind)
-
-    def _queue_creation(self, in_order: bool, batched: bool, priority: str | None) -> Making[Queue]:
-        create = CreateQueue(out_of_order=not parse_bool("in_order", in_order), batched=parse_bool("batched", batched))
-        create.priority = self._priority(priority)  # type: ignore[assignment]
-        return (
-            Request(create_queue=create),
-            lambda tile, handle: Queue(self._connection, tile, handle, batched=create.batched),
-        )
-
-    def _make(self, request: Request, adopt: Callable[[WorkerConnection, int], T]) -> T:
-        def make() -> T:
-            tile = self._connection.tile()[1]
-            pending = start_making(tile, request)
-            try:
-                return adopt(tile, pending.result().handle.handle)
-            except BaseException:
-                discard(pending, tile, adopt)
-                raise
-
-        return self._connection.persist(make)
-
-    def _hold(self, origin: ModelSource | None, request: pb.LoadRequest) -> ModelHandle:
-        held = ModelHandle(self._connection, origin, request.SerializeToString())
-        deadline = self._deadline(None)
-        self._connection.persist(lambda: held.ready(deadline), deadline)
-        held.load()
-        return held
+        return finish(self._connection.ask(request, FOREVER))

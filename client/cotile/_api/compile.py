@@ -10,9 +10,9 @@ from typing import Any
 
 from cotile._api.progress import Display
 from cotile._api.upload import negotiate
-from cotile._transport.calls import Deadline
 from cotile._transport.connection import Connection
 from cotile._transport.link import Link
+from cotile._transport.waiting import Waiter, finish
 from cotile_proto import blobs, layout, options
 from cotile_proto.errors import Error, InvalidArgument, StorageError
 from cotile_proto.model_source import ModelSource, PathOrBytes
@@ -46,7 +46,7 @@ def compile_to(
     sizes: Sequence[Mapping[str, int]],
     given: Mapping[str, Any],
     progress: Callable[[str], object] | None,
-    deadline: Deadline,
+    waiter: Waiter,
 ) -> CompileResult:
     compile_options = options.compile_options(given)
     if not models:
@@ -55,8 +55,8 @@ def compile_to(
         raise InvalidArgument(f"a target is text such as 'ort:qnn', not one of {targets!r}")
     if not isinstance(sizes, Sequence):
         raise InvalidArgument(f"dims: expected sizes by name, or a list of such, not {sizes!r}")
-    origins = [ModelSource(model) for model in models]
-    units = [(origin, options.compile_options({"dims": dims}).dims) for origin in origins for dims in sizes]
+    sources = [ModelSource(model) for model in models]
+    units = [(source, options.compile_options({"dims": dims}).dims) for source in sources for dims in sizes]
     with _writing(output):
         output = output.absolute()
         if output.exists() and not output.is_dir():
@@ -64,22 +64,22 @@ def compile_to(
     keep_existing = CompileOptions.ERROR_IF_OUTPUT_FILE_EXISTS in compile_options.flags
 
     def request() -> Request:
-        wanted = [CompileRequest.Unit(source=origin.source, dims=dims) for origin, dims in units]
+        wanted = [CompileRequest.Unit(source=source.source, dims=dims) for source, dims in units]
         return Request(compile=CompileRequest(units=wanted, targets=targets, options=compile_options))
 
-    def attempt() -> Compiled:
-        link = connection.link(deadline)
-        compiled = negotiate(link, [origin for origin, _ in units], request, deadline, display, progress).compiled
+    async def attempt() -> Compiled:
+        link = await connection.link(waiter)
+        compiled = negotiate(link, [source for source, _ in units], request, waiter, display, progress).compiled
         with _writing(output):
-            _check_room(output, compiled.record, origins, keep_existing)
+            _check_room(output, compiled.record, sources, keep_existing)
             with _staging(output) as folder:
                 for name in compiled.record.files:
-                    _fetch(link, compiled, name, folder, deadline, display)
+                    _fetch(link, compiled, name, folder, waiter, display)
                 _move(folder, output, compiled.record)
         return compiled
 
-    with Display(origins[0].source.label) as display:
-        compiled = connection.persist(attempt, deadline)
+    with Display(sources[0].source.label) as display:
+        compiled = finish(connection.retrying(attempt, waiter))
     record, placement = compiled.record, dict[str, list[str]]()
     for part in record.placement:
         placement.setdefault(part.provider, []).extend(part.nodes)
@@ -105,11 +105,11 @@ def _writing(output: Path) -> Iterator[None]:
         raise StorageError(f"{str(output)!r} cannot be written: {error.strerror}") from None
 
 
-def _check_room(output: Path, record: Record, origins: Sequence[ModelSource], keep_existing: bool) -> None:
-    sources = {path.resolve() for origin in origins for path in origin.paths()}
+def _check_room(output: Path, record: Record, sources: Sequence[ModelSource], keep_existing: bool) -> None:
+    originals = {path.resolve() for source in sources for path in source.paths()}
     for name in record.files:
         path = output / blobs.inner_name(name)
-        if path.resolve() in sources:
+        if path.resolve() in originals:
             raise InvalidArgument(f"the result would overwrite its own source, {str(path)!r}; choose another folder")
         blocked = path.is_dir() or any(parent.is_file() for parent in path.parents)
         if blocked or (keep_existing and path.exists()):
@@ -147,14 +147,14 @@ def _staging(output: Path) -> Iterator[Path]:
             os.close(lock)
 
 
-def _fetch(link: Link, compiled: Compiled, name: str, folder: Path, deadline: Deadline, display: Display) -> None:
+def _fetch(link: Link, compiled: Compiled, name: str, folder: Path, waiter: Waiter, display: Display) -> None:
     path, blob = folder / name, compiled.record.files[name]
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         for offset in range(0, blob.size, blobs.CHUNK_BYTES):
             display.stage(f"fetching {name}", offset, blob.size)
             fetch = FetchRequest(key=compiled.key, name=name, offset=offset)
-            file.write(link.calls.call(Request(fetch=fetch), None, deadline).fetched.data)
+            file.write(finish(link.calls.start(Request(fetch=fetch)).result(waiter)).fetched.data)
         file.flush()
         os.fsync(file.fileno())
     if blobs.of_file(path) != blob:

@@ -1,16 +1,14 @@
-"""A model or a program that a client holds, and loads again by itself on each new worker."""
+"""A client's handle to a model or a program, which loads it again by itself on each new worker."""
 
-import os
-import threading
 import warnings
 import weakref
-from typing import Any
 
 from cotile._api.progress import Display
 from cotile._api.upload import negotiate
-from cotile._transport.calls import NEVER, Deadline
-from cotile._transport.connection import Connection
-from cotile._transport.link import Link, ModelInfo, WorkerConnection
+from cotile._transport.connection import Connection, ProcessLock
+from cotile._transport.link import Link
+from cotile._transport.waiting import Waiter, finish
+from cotile._transport.worker import ModelInfo, WorkerConnection
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.model_source import ModelSource
 from cotile_proto.tensors.shapes import Contract
@@ -18,76 +16,71 @@ from cotile_proto.v1.service_pb2 import Loaded, LoadRequest, Release, Request
 
 
 class ModelHandle:
-    """Pinned to the origin's digests. With no origin, it follows the name in `request`."""
+    """It is pinned to the source's digests. With no source, it follows the name in `request`."""
 
-    def __init__(self, connection: Connection, origin: ModelSource | None, request: bytes, loaded: bytes = b"") -> None:
-        self.connection, self._origin = connection, origin
-        self._request = LoadRequest.FromString(request)
-        self.handle = self._request.handle = next(connection.numbers)
-        #: The tile that has it now.
-        self.tile: WorkerConnection | None = None
-        self.closed = False
-        self._locks: dict[int, threading.RLock] = {}
+    def __init__(
+        self, connection: Connection, source: ModelSource | None, request: LoadRequest, loaded: Loaded
+    ) -> None:
+        self.connection, self.source, self.request = connection, source, request
+        self.number = request.handle = next(connection.numbers)
+        #: The worker that has it now.
+        self.worker: WorkerConnection | None = None
+        self._closed = False
+        self._lock = ProcessLock()
+        #: The link that it was loaded through, in a list that the finalizer can hold without holding this.
         self._links: list[Link] = []
-        self._release = weakref.finalize(self, _release, self._links, self.handle)
+        self._release = weakref.finalize(self, _release, self._links, self.number)
         self._release.atexit = False
-        self.replaced(Loaded.FromString(loaded))
-        if origin is None:
-            connection.followers[self.handle] = self
+        self.replaced(loaded)
+        if source is None:
+            connection.followers[self.number] = self
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ModelHandle, (
-            self.connection,
-            self._origin,
-            self._request.SerializeToString(),
-            self.loaded.SerializeToString(),
-        )
+    @classmethod
+    def load(
+        cls, connection: Connection, source: ModelSource | None, request: LoadRequest, waiter: Waiter
+    ) -> "ModelHandle":
+        """Loads it for the first time, blocking the thread."""
+        handle = cls(connection, source, request, Loaded())
+        finish(handle.restore(waiter))
+        if source:
+            request.name = ""  # Loading it again must not take the name back from a successor.
+        for warning in handle.loaded.record.warnings:
+            warnings.warn(f"cotile: {warning}", RuntimeWarning, stacklevel=3)
+        return handle
 
     def replaced(self, loaded: Loaded) -> None:
         self.loaded = loaded
-        self.form = ModelInfo(self.handle, Contract(loaded.record.signature, loaded.record.options.bounds))
+        self.info = ModelInfo(self.number, Contract(loaded.record.signature, loaded.record.options.bounds))
 
-    def load(self) -> None:
-        """For the first time."""
-        self.connection.persist(self.ready)
-        if self._origin:
-            self._request.name = ""  # Loading it again must not take the name back from a successor.
-        for warning in self.loaded.record.warnings:
-            warnings.warn(f"cotile: {warning}", RuntimeWarning, stacklevel=4)
+    async def restore(self, waiter: Waiter) -> WorkerConnection:
+        """Returns the present worker, once it has this loaded."""
 
-    def ready(self, deadline: Deadline = NEVER) -> WorkerConnection:
-        """The present tile, with this loaded on it. It tries once."""
-        lock = self._locks.get(pid := os.getpid()) or self._locks.setdefault(pid, threading.RLock())
+        def load(own: Waiter) -> WorkerConnection:
+            return own.holding(self._lock.get(), lambda: self._load(own))
 
-        def loaded_tile() -> WorkerConnection:
-            if self.closed:
-                raise InvalidArgument("the model is closed")
-            link, tile = self.connection.tile(deadline, "" if self._origin else self._request.name)
-            if tile is not self.tile:
-                self._links[:] = [link]
-                origins = [self._origin] if self._origin else []
-                with Display(self._origin.source.label if self._origin else self._request.name) as display:
-                    self.replaced(negotiate(link, origins, self._load_request, deadline, display).loaded)
-                tile.calls.check()
-                self.tile = tile
-            return tile
+        return await self.connection.retrying(lambda: waiter.blocking(self, load), waiter)
 
-        return deadline.holding(lock, loaded_tile)
-
-    def on(self, tile: WorkerConnection) -> None:
-        """Makes sure that it is loaded where a queue lives."""
-        if self.tile is not tile:
-            self.ready()
-            tile.calls.check()
+    def _load(self, waiter: Waiter) -> WorkerConnection:
+        if self._closed:
+            raise InvalidArgument("the model is closed")
+        source, name = self.source, self.request.name
+        link, worker = finish(self.connection.worker(waiter, "" if source else name))
+        if worker is not self.worker:
+            self._links[:] = [link]
+            with Display(source.source.label if source else name) as display:
+                self.replaced(negotiate(link, [source] if source else [], self._load_request, waiter, display).loaded)
+            worker.calls.check()
+            self.worker = worker
+        return worker
 
     def _load_request(self) -> Request:
-        request = Request(load=self._request)
-        if self._origin:
-            request.load.source.CopyFrom(self._origin.source)
+        request = Request(load=self.request)
+        if self.source:
+            request.load.source.CopyFrom(self.source.source)
         return request
 
     def close(self) -> None:
-        self.closed, self.tile = True, None
+        self._closed, self.worker = True, None
         self._release()
 
 

@@ -1,29 +1,34 @@
-"""A loaded model, and plain inference on it."""
+"""A loaded model, and plain runs of it."""
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from cotile._api import tensors
-from cotile._api.buffer import Buffer
+from cotile._api.buffer import Buffer, BufferBase
 from cotile._api.handle import ModelHandle
 from cotile._api.metadata import ModelMetadata, NodeArg, model_metadata, node_args
-from cotile._transport.calls import NEVER, Deadline
-from cotile._transport.connection import Patience
-from cotile._transport.link import RunSpec, WorkerConnection
+from cotile._transport.retry import back_off
+from cotile._transport.waiting import FOREVER, Waiter, finish
+from cotile._transport.worker import RunSpec
 from cotile_proto import options
-from cotile_proto.errors import DeviceLost, Error, InvalidArgument, Unavailable
+from cotile_proto.errors import DeviceLost, Error, InvalidArgument
+from cotile_proto.retry import LOSSES, RetryPolicy
 
 
-class Model:
-    """From `Client.load` or `Client.model`. It is safe from many threads, across a fork, and in a pickle."""
+def names(given: Iterable[str] | None) -> tuple[str, ...]:
+    """The names of outputs, where one name stands for a list of it."""
+    return () if not given else (given,) if isinstance(given, str) else tuple(given)
 
-    def __init__(self, held: ModelHandle, priority: int) -> None:
-        self._handle, self._priority = held, priority
+
+class ModelBase:
+    """What the plain and the asyncio model share."""
+
+    _buffer_type: type[BufferBase]
+
+    def __init__(self, handle: ModelHandle, priority: int) -> None:
+        self._handle, self._priority = handle, priority
+        #: The outputs that the last ordinary run asked for, and its spec.
         self._usual: tuple[Iterable[str] | None, RunSpec | None] = None, None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._handle, self._priority)
 
     @property
     def inputs(self) -> list[NodeArg]:
@@ -61,6 +66,70 @@ class Model:
         """The nodes that each provider took."""
         return {part.provider: list(part.nodes) for part in self._handle.loaded.record.placement}
 
+    def output_shapes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int | None, ...] | None]:
+        """The outputs' shapes for these inputs' shapes. None is a size, or a rank, that depends on the data."""
+        if not isinstance(shapes, Mapping) or not all(isinstance(shape, Iterable) for shape in shapes.values()):
+            raise InvalidArgument("output_shapes takes a mapping from each input's name to its shape")
+        given = {
+            name: tuple(options.integer(f"the shape of {name!r}", size) for size in shape)
+            for name, shape in shapes.items()
+        }
+        return self._handle.info.contract.output_shapes(given)
+
+    def __repr__(self) -> str:
+        return f"<{self.__module__}.Model {self.digest[:12]} on {self.device}>"
+
+    async def _run(
+        self, inputs: Mapping[str, Any], outputs: Iterable[str] | None, keep: Iterable[str], waiter: Waiter
+    ) -> dict[str, Any]:
+        """Makes a plain run, for the plain, stoppable and asyncio SDKs alike."""
+        handle, spec, policy = self._handle, self._spec(outputs, keep, waiter.timeout), None
+        while True:
+            if not (worker := handle.worker) or worker.calls.lost:
+                worker = await handle.restore(waiter)
+            if spec.model is not handle.info:
+                spec = spec._replace(model=handle.info)
+            try:
+                if worker.writers and isinstance(inputs, Mapping):
+                    await worker.wait_for_writers(inputs.values(), waiter)
+                return await worker.run(spec, inputs, waiter)
+            except LOSSES as loss:
+                if isinstance(inputs, Mapping) and any(isinstance(value, BufferBase) for value in inputs.values()):
+                    raise  # That input was lost with the worker.
+                policy = policy or handle.connection.dialer.retry_policy()
+                spec = await self._retry_spec(spec, loss, policy, waiter)
+
+    async def _retry_spec(self, spec: RunSpec, loss: Error, policy: RetryPolicy, waiter: Waiter) -> RunSpec:
+        """After a worker crash, a run is retried in isolation. It fails if that retry crashes the worker too."""
+        connection = self._handle.connection
+        await back_off(policy, loss, waiter)
+        if not isinstance(loss, DeviceLost):
+            return spec
+        await connection.retrying(lambda: connection.worker(waiter), waiter)
+        if fault := connection.faults.pop(spec.ticket, None):
+            raise fault from None
+        return spec._replace(retries=spec.retries + 1, ticket=next(connection.numbers))
+
+    def _spec(self, outputs: Iterable[str] | None, keep: Iterable[str], timeout: float | None) -> RunSpec:
+        """The run's spec: the same object as last time where that will do, since a lane knows a repeat by it."""
+        handle, (asked, spec) = self._handle, self._usual
+        exclusive = handle.connection.exclusive
+        ordinary = timeout is None and not keep and not exclusive
+        if ordinary and spec and spec.model is handle.info and type(outputs) is type(asked) and outputs == asked:
+            return spec
+        spec = RunSpec(
+            handle.info, names(outputs), names(keep), self._buffer_type, self._priority, timeout, bool(exclusive)
+        )
+        if ordinary and (outputs is None or type(outputs) in (list, tuple)):
+            self._usual = copy.copy(outputs), spec
+        return spec
+
+
+class Model(ModelBase):
+    """From `Client.load` or `Client.model`. It is safe from many threads, across a fork, and in a pickle."""
+
+    _buffer_type = Buffer
+
     def run(
         self,
         inputs: Mapping[str, Any],
@@ -73,45 +142,7 @@ class Model:
 
         If the worker or the daemon is lost, the run is tried again, unless an input lived on the device.
         """
-        held = self._handle
-        deadline = NEVER if timeout is None else Deadline(timeout)
-        terms = self._terms(outputs, timeout, keep)
-        tile, loss = held.tile, None
-        if tile and not tile.calls.lost:
-            try:
-                return tile.road.run(terms, inputs, deadline)
-            except (DeviceLost, Unavailable) as error:
-                loss = error
-        retry = Retry(held, inputs, deadline)
-        while True:
-            tile, terms = retry.prepare(terms, loss)
-            try:
-                return tile.road.run(terms, inputs, deadline)
-            except (DeviceLost, Unavailable) as error:
-                loss = error
-
-    def _terms(self, outputs: Iterable[str] | None, timeout: float | None, keep: Iterable[str]) -> RunSpec:
-        """The same object as last time, where that will do: a lane knows a repeated run by it."""
-        held, (asked, terms) = self._handle, self._usual
-        plain = timeout is None and not keep and not held.connection.alone
-        if plain and terms and terms.form is held.form and type(outputs) is type(asked) and outputs == asked:
-            return terms
-        wanted, kept = tensors.names(outputs) if outputs else (), tensors.names(keep) if keep else ()
-        seconds = 0.0 if timeout is None or timeout > 1e6 else timeout or 1e-9
-        terms = RunSpec(held.form, wanted, kept, self._priority, seconds, bool(held.connection.alone))
-        if plain and (outputs is None or type(outputs) in (list, tuple)):
-            self._usual = copy.copy(outputs), terms
-        return terms
-
-    def output_shapes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int | None, ...] | None]:
-        """The outputs' shapes for these inputs' shapes. None is a size, or a rank, that depends on the data."""
-        if not isinstance(shapes, Mapping) or not all(isinstance(shape, Iterable) for shape in shapes.values()):
-            raise InvalidArgument("output_shapes takes a mapping from each input's name to its shape")
-        given = {
-            name: tuple(options.integer(f"the shape of {name!r}", size) for size in shape)
-            for name, shape in shapes.items()
-        }
-        return self._handle.form.contract.output_shapes(given)
+        return finish(self._run(inputs, outputs, keep, FOREVER if timeout is None else Waiter(timeout)))
 
     def close(self) -> None:
         """Gives this client's reference back, as garbage collection would."""
@@ -122,29 +153,3 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def __repr__(self) -> str:
-        return f"<cotile.Model {self.digest[:12]} on {self.device}>"
-
-
-class Retry:
-    """Gets a plain run going again after a loss."""
-
-    def __init__(self, held: ModelHandle, inputs: Mapping[str, Any], deadline: Deadline) -> None:
-        self._handle, self._inputs, self._deadline = held, inputs, deadline
-        self._patience = Patience(held.connection.target.reconnect, deadline)
-
-    def prepare(self, terms: RunSpec, loss: Error | None) -> tuple[WorkerConnection, RunSpec]:
-        """`loss` is what the last try ended in. Waits for a tile that has the model, or raises."""
-        held, connection = self._handle, self._handle.connection
-        if loss:
-            if any(isinstance(value, Buffer) for value in self._inputs.values()):
-                raise loss
-            self._patience.after(loss)
-            if isinstance(loss, DeviceLost):
-                connection.persist(lambda: connection.tile(self._deadline), self._deadline)
-                if verdict := connection.verdicts.pop(terms.ticket, None):
-                    raise verdict from None
-                terms = terms._replace(retries=terms.retries + 1, ticket=next(connection.numbers))
-        tile = connection.persist(lambda: held.ready(self._deadline), self._deadline)
-        return tile, terms._replace(form=held.form)

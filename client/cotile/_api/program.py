@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from cotile._api.buffer import Buffer
+from cotile._api.buffer import BufferBase
 from cotile._api.handle import ModelHandle
-from cotile._transport.link import WorkerConnection
+from cotile._transport.worker import WorkerConnection
 from cotile_proto import options
 from cotile_proto.errors import InvalidArgument, NotFound
 from cotile_proto.tensors import checks
@@ -27,20 +27,20 @@ class LocalMemory:
 class Kernel:
     """From `program[name]`."""
 
-    def __init__(self, held: ModelHandle, signature: model_pb2.Kernel) -> None:
-        self._handle, self._signature = held, signature
+    def __init__(self, handle: ModelHandle, signature: model_pb2.Kernel) -> None:
+        self._handle, self._signature = handle, signature
         self.name = signature.name
 
     def __repr__(self) -> str:
         return f"<cotile.Kernel {self.name}>"
 
-    def _launch(self, tile: WorkerConnection, wide: Any, local: Any, arguments: Sequence[Any]) -> Launch:
-        launch = Launch(program=self._handle.handle, kernel=self.name)
-        launch.global_range.extend(_sizes("the global range", wide))
+    def _encode(self, worker: WorkerConnection, whole: Any, local: Any, arguments: Sequence[Any]) -> Launch:
+        launch = Launch(program=self._handle.number, kernel=self.name)
+        launch.global_range.extend(_sizes("the global range", whole))
         launch.local_range.extend(() if local is None else _sizes("the local range", local))
         parameters = self._signature.parameters
         for index, argument in enumerate(arguments):
-            _write(launch.arguments.add(), argument, parameters[index] if index < len(parameters) else None, tile)
+            _write(launch.arguments.add(), argument, parameters[index] if index < len(parameters) else None, worker)
         checks.check_launch(self._signature, launch)
         return launch
 
@@ -48,9 +48,9 @@ class Kernel:
 class Program:
     """From `Client.build`."""
 
-    def __init__(self, held: ModelHandle) -> None:
-        self._handle = held
-        self._kernels = {kernel.name: Kernel(held, kernel) for kernel in held.loaded.record.kernels}
+    def __init__(self, handle: ModelHandle) -> None:
+        self._handle = handle
+        self._kernels = {kernel.name: Kernel(handle, kernel) for kernel in handle.loaded.record.kernels}
 
     @property
     def spirv(self) -> bytes:
@@ -70,11 +70,11 @@ class Program:
         self._handle.close()
 
 
-def fingerprint(arguments: Sequence[Any], tile: WorkerConnection) -> list[tuple[object, ...]]:
+def fingerprint(arguments: Sequence[Any], worker: WorkerConnection) -> list[tuple[object, ...]]:
     """Equal for arguments that make the same message."""
     return [
-        (argument._check(tile), argument.offset, argument.shape, argument.strides)
-        if type(argument) is Buffer
+        (argument._check(worker), argument.offset, argument.shape, argument.strides)
+        if isinstance(argument, BufferBase)
         else (type(argument), bytes(argument.data) if isinstance(argument, np.generic | np.ndarray) else repr(argument))
         for argument in arguments
     ]
@@ -85,12 +85,12 @@ def _sizes(what: str, given: Any) -> list[int]:
 
 
 def _write(
-    message: Launch.Argument, given: Any, parameter: model_pb2.Kernel.Parameter | None, tile: WorkerConnection
+    message: Launch.Argument, given: Any, parameter: model_pb2.Kernel.Parameter | None, worker: WorkerConnection
 ) -> None:
-    if isinstance(given, Buffer):
+    if isinstance(given, BufferBase):
         if given.offset or not given._dense:
             raise InvalidArgument("a kernel takes a whole buffer, not a view; pass the offset as an argument")
-        message.buffer = given._check(tile)
+        message.buffer = given._check(worker)
     elif isinstance(given, LocalMemory):
         message.local_bytes = options.integer("LocalMemory", given.nbytes, 1)
     elif isinstance(given, np.integer | np.floating | np.bool_):

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from cotile._api.progress import Display
-from cotile._transport.calls import Deadline, Pending
+from cotile._transport.calls import Pending
 from cotile._transport.link import Link
+from cotile._transport.waiting import Waiter, finish
 from cotile_proto.errors import LimitExceeded
 from cotile_proto.model_source import ModelSource
 from cotile_proto.v1.service_pb2 import Reply, Request, UploadRequest
@@ -17,69 +18,72 @@ from cotile_proto.v1.service_pb2 import Reply, Request, UploadRequest
 _PIECES_IN_FLIGHT = 8
 _ROUNDS_FOR_EACH = 16
 #: The daemon takes one file at a time from a client.
-_turns: "weakref.WeakKeyDictionary[Link, threading.Lock]" = weakref.WeakKeyDictionary()
+_uploading: "weakref.WeakKeyDictionary[Link, threading.Lock]" = weakref.WeakKeyDictionary()
 
 
 def negotiate(
     link: Link,
-    origins: Sequence[ModelSource],
+    sources: Sequence[ModelSource],
     request: Callable[[], Request],
-    deadline: Deadline,
+    waiter: Waiter,
     display: Display,
     progress: Callable[[str], object] | None = None,
 ) -> Reply:
-    """`request` makes the request from the origins' sources as they then stand."""
-    for _ in range(_ROUNDS_FOR_EACH * len(origins) or 1):
+    """Sends a request until the daemon has all its files, blocking the thread. Returns the last reply.
+
+    `request` makes the request from the sources as they then stand.
+    """
+    for _ in range(_ROUNDS_FOR_EACH * len(sources) or 1):
         if progress:
-            reply = _followed(link, request(), deadline, progress)
+            reply = _followed(link, request(), waiter, progress)
         else:
-            reply = link.calls.start(request(), progress=display.stage).result(deadline)
+            reply = finish(link.calls.start(request(), progress=display.stage).result(waiter))
         if not reply.HasField("need"):
             return reply
-        origin = origins[reply.need.source]
+        source = sources[reply.need.source]
         if reply.need.names:
             display.stage("reading")
-            origin.add(list(reply.need.names))
+            source.add(list(reply.need.names))
         for digest in reply.need.digests:
-            deadline.acquire(turn := _turns.setdefault(link, threading.Lock()))
+            waiter.acquire(lock := _uploading.setdefault(link, threading.Lock()))
             try:
-                _upload(link, origin, digest, deadline, display)
+                _upload(link, source, digest, waiter, display)
             finally:
-                turn.release()
+                lock.release()
     raise LimitExceeded("the daemon keeps dropping the model's files before it has them all; raise its max_store")
 
 
-def _followed(link: Link, request: Request, deadline: Deadline, progress: Callable[[str], object]) -> Reply:
+def _followed(link: Link, request: Request, waiter: Waiter, progress: Callable[[str], object]) -> Reply:
     """Calls `progress` on the caller's thread, where it may use the client, or raise and so cancel."""
     stages: queue.Queue[str | None] = queue.Queue()
     pending = link.calls.start(request, progress=stages.put)
     try:
         pending.when_done(lambda: stages.put(None))
-        while (stage := _next(stages, deadline)) is not None:
+        while (stage := _next(stages, waiter)) is not None:
             progress(stage)
     except BaseException:
-        pending.abandon()
+        pending.cancel()
         raise
     return pending.outcome()
 
 
-def _next(stages: "queue.Queue[str | None]", deadline: Deadline) -> str | None:
-    """It looks at the deadline again and again, because cotile.aio cancels by ending it early."""
-    while (left := deadline.left()) != 0:
+def _next(stages: "queue.Queue[str | None]", waiter: Waiter) -> str | None:
+    """Waits for the next stage. It polls the waiter, because cotile.aio cancels by stopping that."""
+    while (left := waiter.left()) != 0:
         with suppress(queue.Empty):
             return stages.get(timeout=min(left or 0.05, 0.05))
-    raise deadline.passed()
+    raise waiter.passed()
 
 
-def _upload(link: Link, origin: ModelSource, digest: str, deadline: Deadline, display: Display) -> None:
+def _upload(link: Link, source: ModelSource, digest: str, waiter: Waiter, display: Display) -> None:
     sent: deque[Pending] = deque()
     step = min(1 << 20, link.calls.max_message // 2)
-    for blob, offset, data in origin.pieces(digest):
+    for blob, offset, data in source.pieces(digest):
         display.stage("sending", offset, blob.size)
         for start in range(0, len(data) or 1, step):
             piece = UploadRequest(blob=blob, offset=offset + start, data=data[start : start + step])
             sent.append(link.calls.start(Request(upload=piece)))
             if len(sent) > _PIECES_IN_FLIGHT:
-                sent.popleft().result(deadline)
+                finish(sent.popleft().result(waiter))
     for pending in sent:
-        pending.result(deadline)
+        finish(pending.result(waiter))

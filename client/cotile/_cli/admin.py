@@ -34,10 +34,10 @@ def policy(
 def stop(address: Address = None) -> None:
     """Stop the daemon, and wait until it has finished the work in flight."""
     with running(address) as client:
-        link, process = client._connection.link(), None
+        link, process = client._link(), None
         with suppress(OSError):  # It may be on another host, or in another pid namespace.
             process = os.pidfd_open(link.welcome.pid) if link.transport == "direct" else None
-        link.calls.call(Request(stop=StopRequest()))
+        client._ask(Request(stop=StopRequest()))
         while not link.calls.lost:
             time.sleep(0.02)
     if process is not None:

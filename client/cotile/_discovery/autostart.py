@@ -18,7 +18,7 @@ from cotile_proto.errors import Error, Unavailable, Unsupported
 
 T = TypeVar("T")
 
-_PATIENCE = 60.0
+_START_SECONDS = 60.0
 _IDLE_EXIT = "5m"
 #: The shell waits until its cores are set, starts the daemon, and leaves: the daemon is nobody's child.
 _DETACH = 'read -r _; "$@" </dev/null >&2 & echo $!'
@@ -40,20 +40,20 @@ def has_daemon() -> bool:
     return all(map(find_spec, paths.DAEMON_MODULES))
 
 
-def start(path: str, target: ConnectOptions, attach: Callable[[], T]) -> T:
+def start(path: str, options: ConnectOptions, attach: Callable[[], T]) -> T:
     """Returns what `attach` gives once a daemon answers at `path`."""
     python = _daemon_python()
     try:
-        return _start(python, path, target, attach)
+        return _start(python, path, options, attach)
     except OSError as error:
         if isinstance(error, Error):
             raise
         raise Unavailable(f"no daemon can be started at unix:{path} ({error}); check XDG_RUNTIME_DIR") from None
 
 
-def _start(python: str, path: str, target: ConnectOptions, attach: Callable[[], T]) -> T:
+def _start(python: str, path: str, options: ConnectOptions, attach: Callable[[], T]) -> T:
     paths.make_private_folder(os.path.dirname(path))
-    give_up, pid = time.monotonic() + _PATIENCE, 0
+    give_up, pid = time.monotonic() + _START_SECONDS, 0
     with _lock_file(path + ".start") as lock:
         while time.monotonic() < give_up:
             with suppress(Unavailable):
@@ -62,9 +62,9 @@ def _start(python: str, path: str, target: ConnectOptions, attach: Callable[[], 
                 said = Path(path + ".log").read_text(errors="replace").strip().splitlines()[-1:]
                 raise Unsupported(f"the daemon did not start: {''.join(said)} (see {path}.log)")
             if not pid and _take(lock) and not _is_locked(path):
-                pid = _spawn(python, path, target)
+                pid = _spawn(python, path, options)
             time.sleep(0.02)
-    raise Unavailable(f"the daemon did not answer within {_PATIENCE:g} s of its start; see {path}.log")
+    raise Unavailable(f"the daemon did not answer within {_START_SECONDS:g} s of its start; see {path}.log")
 
 
 @contextmanager
@@ -96,10 +96,10 @@ def _is_alive(pid: int) -> bool:
     return False
 
 
-def _spawn(python: str, path: str, target: ConnectOptions) -> int:
+def _spawn(python: str, path: str, options: ConnectOptions) -> int:
     command = ["/bin/sh", "-c", _DETACH, "sh", python, "-P", "-m", "cotiled", "--socket", path]
     variables = (
-        {"COTILE_IDLE_EXIT": _IDLE_EXIT} | environment.environment() | ({"COTILE_LTS": "1"} if target.lts else {})
+        {"COTILE_IDLE_EXIT": _IDLE_EXIT} | environment.environment() | ({"COTILE_LTS": "1"} if options.lts else {})
     )
     with (
         open(path + ".log", "w") as log,

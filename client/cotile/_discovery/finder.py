@@ -3,36 +3,63 @@
 import os
 import sys
 from contextlib import suppress
+from typing import NamedTuple
 
 from cotile._discovery.options import ConnectOptions
-from cotile._transport.calls import Deadline
-from cotile._transport.direct.socket import DirectLink
+from cotile._transport.direct.link import DirectLink
 from cotile._transport.link import Link, Notices
+from cotile._transport.waiting import Waiter, finish
 from cotile_proto import PROTOCOL, __version__, paths
-from cotile_proto.errors import InvalidArgument, Timeout, Unavailable
-from cotile_proto.v1.service_pb2 import Hello, Request
+from cotile_proto.errors import InvalidArgument, PolicyError, Timeout, Unavailable
+from cotile_proto.retry import RetryPolicy
+from cotile_proto.v1.service_pb2 import Hello, OpenTile, Request
 
 _GREETING_SECONDS = 20.0
 
 
-class Finder:
-    """It looks once. From then on it goes only where it first found a daemon, and by the same road."""
+class Found(NamedTuple):
+    """Where a client has found its daemon."""
 
-    def __init__(self, target: ConnectOptions) -> None:
-        self._target = target
-        self.address, self._transport = target.address, target.transport
-        #: The daemon is the user's own, which is started again when it is gone.
-        self._own = False
-        #: What makes a guest's uploads its own, after a reconnect or a fork too.
-        self._secret = os.urandom(16).hex()
+    address: str
+    transport: str
+    #: What makes a guest's uploads its own, after a reconnect or a fork too.
+    secret: str
+    #: Whether the daemon is the user's own, which is started again when it is gone.
+    own: bool = False
+
+
+class Finder:
+    """It searches once. From then on it goes only where it first found a daemon, and by the same transport."""
+
+    def __init__(self, options: ConnectOptions, found: Found | None = None) -> None:
+        self.options = options
+        self.found = found or Found(options.address, options.transport, os.urandom(16).hex())
+
+    @property
+    def address(self) -> str:
+        return self.found.address
+
+    def tile_request(self) -> OpenTile:
+        return OpenTile(device=self.options.device, providers=self.options.providers, tile=self.options.tile)
+
+    def retry_policy(self) -> RetryPolicy:
+        return RetryPolicy(self.options.reconnect)
 
     def attach(self, notices: Notices) -> Link:
-        if not self.address:
-            return self._search(notices)
+        link = self._reach(notices) if self.address else self._search(notices)
+        if self.options.lts and not link.welcome.policy.lts:
+            link.close()
+            raise PolicyError(
+                "this client asks for the LTS policy (lts=, COTILE_LTS or ONEAPI_LTS), and the daemon runs "
+                "without it; restart the daemon with --lts"
+            )
+        return link
+
+    def _reach(self, notices: Notices) -> Link:
         try:
-            return self._attach(self.address, notices)
+            return self._attach(self.address, notices, own=self.found.own)
         except Unavailable:
-            if not (self._own and self._target.autostart):
+            if not (self.found.own and self.options.autostart):
                 raise
         return self._start(self.address.removeprefix("unix:"), notices)
 
@@ -41,56 +68,55 @@ class Finder:
         if os.path.exists(own):
             paths.make_private_folder(os.path.dirname(own))
             with suppress(Unavailable):
-                return self._attach_own(own, notices)
+                return self._attach(f"unix:{own}", notices, own=True)
         if os.path.exists(paths.SYSTEM_SOCKET) or os.path.exists(paths.SYSTEM_CONFIG):
             try:
-                return self._attach(f"unix:{paths.SYSTEM_SOCKET}", notices)
+                return self._attach(f"unix:{paths.SYSTEM_SOCKET}", notices, own=False)
             except Unavailable as error:
                 raise Unavailable(f"{error}; this host has a system daemon: `systemctl start cotiled`") from None
-        if not self._target.autostart:
+        if not self.options.autostart:
             raise Unavailable(f"no daemon is running at unix:{own}; start `cotiled`, or set COTILE_ADDRESS")
         return self._start(own, notices)
 
     def _start(self, path: str, notices: Notices) -> Link:
         from cotile._discovery import autostart
 
-        return autostart.start(path, self._target, lambda: self._attach_own(path, notices))
+        return autostart.start(path, self.options, lambda: self._attach(f"unix:{path}", notices, own=True))
 
-    def _attach_own(self, path: str, notices: Notices) -> Link:
-        link = self._attach(f"unix:{path}", notices, surely_local=True)
-        self._own = True
-        return link
-
-    def _attach(self, address: str, notices: Notices, *, surely_local: bool = False) -> Link:
-        path, link = address.removeprefix("unix:"), None
+    def _attach(self, address: str, notices: Notices, *, own: bool) -> Link:
+        path, link, transport = address.removeprefix("unix:"), None, self.found.transport
         if path != address:
             try:
                 link = self._greet(DirectLink(path, notices))
             except Unavailable:
-                # A forwarded socket has no direct one beside it.
-                alone = os.path.exists(path) and not os.path.exists(paths.direct_socket(path))
-                if surely_local or self._own or self._transport == "direct" or not alone:
+                forwarded = os.path.exists(path) and not os.path.exists(paths.direct_socket(path))
+                if own or transport == "direct" or not forwarded:
                     raise
-        elif self._transport == "direct":
+        elif transport == "direct":
             raise InvalidArgument(f"the direct channel needs a unix: address, not {address!r}")
-        if link is None or self._transport == "grpc":
-            from cotile._transport.grpc.link import GrpcLink
-
-            proof = link
-            try:
-                link = self._greet(GrpcLink(address, self._target, notices, proof.welcome.key if proof else ""))
-            finally:
-                if proof:
-                    proof.close()
-        self.address, self._transport = address, link.transport
+        if link is None or transport == "grpc":
+            link = self._attach_grpc(address, notices, link)
+        self.found = self.found._replace(address=address, transport=link.transport, own=own)
         return link
+
+    def _attach_grpc(self, address: str, notices: Notices, proof: Link | None) -> Link:
+        """`proof` is a direct link, which lends the new one its identity and is then closed."""
+        from cotile._transport.grpc.link import Credentials, GrpcLink
+
+        options = self.options
+        credentials = Credentials(options.token, options.ca, options.client_cert, options.client_key)
+        try:
+            return self._greet(GrpcLink(address, credentials, notices, proof.welcome.key if proof else ""))
+        finally:
+            if proof:
+                proof.close()
 
     def _greet(self, link: Link) -> Link:
         name = os.path.basename(sys.argv[0] if getattr(sys, "argv", None) else "").encode(errors="replace").decode()
-        hello = Hello(protocol=PROTOCOL, version=__version__, secret=self._secret)
+        hello = Hello(protocol=PROTOCOL, version=__version__, secret=self.found.secret)
         hello.name = "python" if name in ("", "-", "-c", "-m") else name
         try:
-            link.welcome = link.calls.call(Request(hello=hello), None, Deadline(_GREETING_SECONDS)).welcome
+            link.welcome = finish(link.calls.start(Request(hello=hello)).result(Waiter(_GREETING_SECONDS))).welcome
         except BaseException as error:
             link.close()
             if isinstance(error, Timeout):

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NoReturn
 
 from cotile._api.client import connect
-from cotile._discovery.options import EXEC_BATCHING
+from cotile._discovery.options import EXEC_BATCHING, resolve
 from cotile._ort import session
 from cotile._ort.binding import IOBinding
 from cotile._ort.errors import translated
@@ -15,6 +15,8 @@ from cotile_proto.errors import Unsupported
 
 
 class InferenceSession(session.InferenceSession):
+    __module__ = "cotile._pickles"
+
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         if os.environ.get(EXEC_BATCHING):
             keywords.setdefault("batching", True)
@@ -37,8 +39,8 @@ def _on_the_cpu(device: dict[str, Any]) -> bool:
 def _devices() -> list[tuple[str, str]]:
     """Providers and types, the one to prefer first. One that only emulates on the CPU comes after the CPU's."""
     with connect() as client:
-        if client._connection.target.device:
-            device = client._tile().device
+        if resolve({}).device:
+            device = client._worker().device
             return [(device.provider, device.type)]
         devices = [device for device in client.devices() if device["provider"] and not device["virtual"]]
     devices.sort(key=lambda device: (_on_the_cpu(device), device["provider"] != CPU))

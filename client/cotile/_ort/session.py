@@ -1,4 +1,4 @@
-"""A stand-in for onnxruntime's InferenceSession."""
+"""A replacement for onnxruntime's InferenceSession."""
 
 import dataclasses
 import os
@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 from cotile._api.client import Client, open_client
 from cotile._api.metadata import ModelMetadata, NodeArg
 from cotile._api.model import Model
-from cotile._discovery import options as connect_options
+from cotile._discovery.options import KEYWORDS, ConnectOptions, resolve
 from cotile._ort import arguments
 from cotile._ort.binding import IOBinding, array_of, ort_value
 from cotile._ort.errors import translated
-from cotile._transport import stoppable
 from cotile._transport.connection import Connection
+from cotile._transport.waiting import FOREVER, StoppableWaiter, Waiter, finish
 from cotile_proto import options
 from cotile_proto.errors import Error, InvalidArgument, NotFound, Unsupported
 from cotile_proto.model_source import PathOrBytes
@@ -29,28 +29,31 @@ Providers = Sequence[str | tuple[str, dict[Any, Any]]]
 
 CPU = "CPUExecutionProvider"
 _OPENVINO = "OpenVINOExecutionProvider"
-#: onnxruntime's methods that reach into an engine in the caller's own process.
-_IN_PROCESS = (
-    "create_ortvalue_from_shape_and_type",
-    "get_input_epdevices",
-    "get_input_memory_infos",
-    "get_output_memory_infos",
-    "get_provider_graph_assignment_info",
-    "get_tuning_results",
-    "release_captured_graph",
-    "run_with_ortvaluevector",
-    "set_ep_dynamic_options",
-    "set_tuning_results",
-)
 #: A process's sessions share a connection, and so are one client to the scheduler.
-_connections: "weakref.WeakValueDictionary[connect_options.ConnectOptions, Connection]" = weakref.WeakValueDictionary()
+_connections: "weakref.WeakValueDictionary[ConnectOptions, Connection]" = weakref.WeakValueDictionary()
 
 
-def _client(target: connect_options.ConnectOptions) -> Client:
+def _client(target: ConnectOptions) -> Client:
     if not (connection := _connections.get(target)):
         connection = _connections.setdefault(target, open_client(target)._connection)
-    connection.link()  # A new session says at once that there is no daemon.
-    return Client(connection)
+    finish(connection.link(FOREVER))  # A new session says at once that there is no daemon.
+    return Client(connection, target.priority)
+
+
+def _in_process_only(name: str) -> Callable[..., None]:
+    """A method of onnxruntime's that reaches into an engine in the caller's own process."""
+
+    def refuse(*_: object, **__: object) -> None:
+        raise translated(Unsupported(f"InferenceSession.{name} needs an engine in this process; use onnxruntime's own"))
+
+    return refuse
+
+
+def _stopped_by(run_options: Any) -> Waiter:
+    arguments.check_run_options(run_options)
+    waiter = StoppableWaiter(lambda: run_options.terminate)
+    waiter.check()
+    return waiter
 
 
 @cache
@@ -83,7 +86,7 @@ class InferenceSession:
             if int(kwargs.pop("read_config_from_model", os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1")):
                 raise Unsupported("read_config_from_model is not honoured; pass those options in sess_options")
             # These names are mangled because subclasses keep their own `_model` and `_options`.
-            self.__target = connect_options.resolve({name: kwargs.pop(name, None) for name in connect_options.KEYWORDS})
+            self.__target = resolve({name: kwargs.pop(name, None) for name in KEYWORDS})
             self.__snapshot = arguments.snapshot(sess_options)
             self.__options = arguments.load_options(self.__snapshot, kwargs.pop("disabled_optimizers", None))
         except Error as error:
@@ -115,10 +118,10 @@ class InferenceSession:
                 target, providers=tuple(wanted), tile=next(iter(indices.values()), target.tile)
             )
         client = _client(target)
-        device = client._tile().device
+        device = client._worker().device
         if kind and device.provider == _OPENVINO and not target.device:
             client = _client(dataclasses.replace(target, device=f"ort:openvino.{kind}", providers=()))
-            device = client._tile().device
+            device = client._worker().device
         if (first := next(iter(wanted), device.provider)) != device.provider and not target.device:
             warnings.warn(f"cotile: the daemon has no {first}, so this session runs on {device.name}", stacklevel=4)
         index = device.name.rpartition(".")[2]
@@ -148,12 +151,8 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         try:
-            if run_options is None:
-                results = self.__model.run(input_feed, output_names)
-            else:
-                arguments.check_run_options(run_options)
-                until = stoppable.Stoppable(lambda: run_options.terminate)
-                results = stoppable.run(self.__model, input_feed, output_names, until)
+            waiter = FOREVER if run_options is None else _stopped_by(run_options)
+            results = finish(self.__model._run(input_feed, output_names, (), waiter))
         except Error as error:
             raise translated(error) from None
         return [results[name] for name in output_names] if output_names else list(results.values())
@@ -169,7 +168,7 @@ class InferenceSession:
         """Another thread calls `callback(results, user_data, error)`; `error` is empty on success."""
         feed = dict(input_feed)
         try:
-            self.__model._handle.form.contract.check_names(list(feed), output_names or ())
+            self.__model._handle.info.contract.check_names(list(feed), output_names or ())
         except Error as error:
             raise translated(error) from None
 
@@ -235,16 +234,16 @@ class InferenceSession:
     def get_profiling_start_time_ns(self) -> int:
         return 0
 
+    create_ortvalue_from_shape_and_type = _in_process_only("create_ortvalue_from_shape_and_type")
+    get_input_epdevices = _in_process_only("get_input_epdevices")
+    get_input_memory_infos = _in_process_only("get_input_memory_infos")
+    get_output_memory_infos = _in_process_only("get_output_memory_infos")
+    get_provider_graph_assignment_info = _in_process_only("get_provider_graph_assignment_info")
+    get_tuning_results = _in_process_only("get_tuning_results")
+    release_captured_graph = _in_process_only("release_captured_graph")
+    run_with_ortvaluevector = _in_process_only("run_with_ortvaluevector")
+    set_ep_dynamic_options = _in_process_only("set_ep_dynamic_options")
+    set_tuning_results = _in_process_only("set_tuning_results")
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_sess_options": self.__snapshot}  # onnxruntime's own cannot be pickled.
-
-
-def _refusal(name: str) -> Callable[..., None]:
-    def refuse(*_: object, **__: object) -> None:
-        raise translated(Unsupported(f"InferenceSession.{name} needs an engine in this process; use onnxruntime's own"))
-
-    return refuse
-
-
-for _name in _IN_PROCESS:
-    setattr(InferenceSession, _name, _refusal(_name))

@@ -1,127 +1,76 @@
-"""Requests that await their replies. A link's reader thread delivers; any thread or event loop may wait."""
+"""Requests that await their replies. A link's reader thread delivers them, and any thread or task may wait."""
 
 import copy
+import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
-import numpy as np
-
-from cotile_proto.errors import Error, InvalidArgument, LimitExceeded, Timeout, from_failure
+from cotile._transport.waiting import Signal, Waiter, WaitList
+from cotile_proto.errors import Error, LimitExceeded, from_failure
 from cotile_proto.tensors import codec
 from cotile_proto.text import format_size
 from cotile_proto.v1.service_pb2 import Cancel, Reply, Request
-from cotile_proto.v1.tile_pb2 import Flush, Free
+from cotile_proto.v1.tile_pb2 import Flush
 
 T = TypeVar("T")
+#: Tensors, or a descriptor that the caller keeps.
+Payload = codec.Packer | int | None
 
 _NO_RESULT = Reply()
 _FLUSH_ALL = Request(flush=Flush()).SerializeToString()
 
 
 class Wire(Protocol):
-    def send(self, request: int, message: bytes, payload: codec.Packer | int | None) -> None:
-        """The payload is tensors, or a descriptor that the caller keeps."""
+    def send(self, request: int, message: bytes, payload: Payload) -> None: ...
 
     def post(self, message: bytes) -> None:
         """Sends without waiting, locking or failing, so a finalizer may call it."""
 
 
-class Deadline:
-    """The end of a time-out; never, for None."""
-
-    def __init__(self, timeout: float | None) -> None:
-        if timeout is not None and not (isinstance(timeout, int | float | np.number) and timeout >= 0):
-            raise InvalidArgument(f"a time-out is a number of seconds, or None, not {timeout!r}")
-        self._timeout = None if timeout is None or timeout > 1e6 else float(timeout)
-        self._end = None if self._timeout is None else time.monotonic() + self._timeout
-
-    def left(self) -> float | None:
-        return None if self._end is None else max(self._end - time.monotonic(), 0.0)
-
-    def passed(self) -> Timeout:
-        return Timeout(f"there was no answer within the time-out of {self._timeout:g} s")
-
-    def acquire(self, lock: Any) -> None:
-        left = self.left()
-        if not lock.acquire(timeout=-1 if left is None else left):
-            raise self.passed()
-
-    def holding(self, lock: "threading.RLock", work: Callable[[], T]) -> T:
-        """Ctrl-C can land just as the lock is got. So it is always released, and knows whether it was ours."""
-        try:
-            self.acquire(lock)
-            return work()
-        finally:
-            try:  # noqa: SIM105 (Ctrl-C could land in `suppress` too)
-                lock.release()
-            except RuntimeError:
-                pass
-
-
-NEVER = Deadline(None)
-
-
-class Pending:
+class Pending(Signal):
     """One request. Once `done`, it never changes."""
 
-    done = False
     reply = _NO_RESULT
     error: Error | None = None
     #: The reply's tensors, or the socket that it carried.
     payload: Any = None
     takes_socket = False
     progress: Callable[[str], object] | None = None
-    _listeners: tuple[Callable[[], object], ...] = ()
 
     def __init__(self, calls: "Calls", request: int) -> None:
-        self.calls, self.id = calls, request
-
-    def when_done(self, listener: Callable[[], object]) -> None:
-        """Calls it now, or later on the reader thread."""
-        with self.calls.lock:
-            if not self.done:
-                self._listeners = (*self._listeners, listener)
-                return
-        listener()
-
-    def settle(self, deadline: Deadline = NEVER) -> None:
-        """Waits for the end, good or bad."""
-        if not self.done:
-            signal = threading.Lock()
-            signal.acquire()
-            self.when_done(listener := signal.release)
-            try:
-                deadline.acquire(signal)
-            except BaseException:
-                with self.calls.lock:
-                    self._listeners = tuple(other for other in self._listeners if other is not listener)
-                raise
+        self.calls, self.id, self._listeners = calls, request, []
 
     def outcome(self) -> Reply:
+        """The reply of a request that is done. Raises its failure."""
         if self.error:
             raise copy.copy(self.error)  # Each raise has a traceback of its own.
         return self.reply
 
-    def result(self, deadline: Deadline = NEVER) -> Reply:
-        """A time-out or a Ctrl-C cancels the request."""
+    async def result(self, waiter: Waiter) -> Reply:
+        """Waits for the reply. Giving up, by a time-out, a cancel or Ctrl-C, cancels the request."""
         try:
-            self.settle(deadline)
+            await waiter.until(self)
         except BaseException:
-            self.abandon()
-            self.when_done(self._free_kept)
+            self.cancel()
             raise
         return self.outcome()
 
-    def _free_kept(self) -> None:
-        """The cancel came too late, and nobody will own the outputs that the run left on the device."""
-        for value in self.reply.outputs.values:
-            if value.tensor.HasField("buffer"):
-                self.calls.post(Request(free=Free(buffer=value.tensor.buffer.handle)))
+    async def adopt(self, waiter: Waiter, own: "Callable[[Pending], T]") -> T:
+        """Waits for a reply that hands out handles, and returns the owners that `own` makes for them.
 
-    def abandon(self) -> None:
-        self.calls.post(Request(cancel=Cancel(request=self.id)))
+        If the reply comes after the caller has given up, they are made all the same, and free the handles at once.
+        """
+        try:
+            await self.result(waiter)
+        except BaseException:
+            self.when_done(lambda: self.error or own(self))
+            raise
+        return own(self)
+
+    def cancel(self) -> None:
+        if not self.done:
+            self.calls.post(Request(cancel=Cancel(request=self.id)))
 
     def tensors(self, _arena: int) -> codec.Array:
         payload: codec.Array = self.payload
@@ -133,59 +82,51 @@ class Calls:
 
     def __init__(self, wire: Wire, ids: Iterator[int]) -> None:
         self._wire, self._ids = wire, ids
-        #: Re-entrant, because a finalizer or a signal handler may close the client on a thread that holds it.
-        self.lock = threading.RLock()
-        #: For those who turn replies into results.
-        self.reading = threading.Lock()
+        #: Guards `_pending`. A finalizer or a signal handler may close the client on a thread that holds it.
+        self._lock = threading.RLock()
         self._pending: dict[int, Pending] = {}
+        self._credit = WaitList()
+        #: Held while a reply is turned into a result.
+        self.reading = threading.Lock()
         #: Set for good when the party has gone.
         self.lost: Error | None = None
+        #: How many submissions may be unanswered, and the size of the largest message.
         self.credits = self.max_message = 2**31 - 1
-        #: A weak reference to the connection. Buffers and events hold that, and the reader thread must not.
-        self.owner: Callable[[], object] = lambda: None
-        self._next_end: Pending | None = None
 
     def check(self) -> None:
         if self.lost:
             raise copy.copy(self.lost)
 
-    def congestion(self) -> Pending | None:
-        """With no credit left: a stand-in for whichever request ends next."""
-        if len(self._pending) < self.credits:
-            return None
-        self._wire.post(_FLUSH_ALL)  # Or gathered work might hold every credit.
-        with self.lock:
-            if len(self._pending) < self.credits:
-                return None
-            self._next_end = self._next_end or Pending(self, 0)
-            return self._next_end
+    def check_size(self, size: int) -> None:
+        if size > self.max_message:
+            limit = format_size(self.max_message)
+            raise LimitExceeded(f"a message of {format_size(size)} exceeds max_message ({limit})")
 
-    def submit(self, body: bytes, payload: codec.Packer | None = None, deadline: Deadline = NEVER) -> Pending:
-        """Sends work, holding the caller back while the client has its fill of it outstanding."""
-        while True:
-            while next_end := self.congestion():
-                next_end.settle(deadline)
-            if pending := self._start(body, payload, self.credits):
-                return pending
+    async def submit(self, body: bytes, payload: Payload, waiter: Waiter) -> Pending:
+        """Sends work. The caller waits first if the client has used up its credits."""
+        if not self._credit.waiting and (pending := self._start(body, payload, self.credits)):
+            return pending
 
-    def start(self, request: Request, payload: codec.Packer | int | None = None, **fields: Any) -> Pending:
-        """`fields` are set on the Pending before any reply can come."""
-        pending = self._start(request.SerializeToString(), payload, 2**62, fields)
+        def attempt() -> Pending | None:
+            if not (pending := self._start(body, payload, self.credits)):
+                self._wire.post(_FLUSH_ALL)  # Work that a batched queue has gathered might hold every credit.
+            return pending
+
+        return await self._credit.take(attempt, waiter)
+
+    def start(self, request: Request, payload: Payload = None, **fields: Any) -> Pending:
+        """Sends a request that needs no credit. `fields` are set on the Pending before any reply can come."""
+        pending = self._start(request.SerializeToString(), payload, sys.maxsize, fields)
         assert pending
         return pending
 
-    def _start(
-        self, body: bytes, payload: codec.Packer | int | None, most: int, fields: dict[str, Any] | None = None
-    ) -> Pending | None:
-        if len(body) + 16 > self.max_message:
-            raise LimitExceeded(
-                f"a message of {format_size(len(body))} exceeds max_message ({format_size(self.max_message)})"
-            )
+    def _start(self, body: bytes, payload: Payload, most: int, fields: dict[str, Any] | None = None) -> Pending | None:
+        self.check_size(len(body) + 16)
         pending = Pending(self, next(self._ids))
         if fields:
             vars(pending).update(fields)
         try:
-            with self.lock:
+            with self._lock:
                 self.check()
                 if len(self._pending) >= most:
                     return None
@@ -193,16 +134,13 @@ class Calls:
             # Two serialised messages, joined, read as one with the fields of both.
             self._wire.send(pending.id, Request(id=pending.id).SerializeToString() + body, payload)
         except BaseException:
+            pending.cancel()
             self._end([pending.id], _NO_RESULT, None, None)
-            pending.abandon()
             raise
         return pending
 
-    def call(self, request: Request, payload: int | None = None, deadline: Deadline = NEVER) -> Reply:
-        return self.start(request, payload).result(deadline)
-
     def post(self, request: Request) -> None:
-        """Asks for no reply."""
+        """Sends a request that gets no reply."""
         if not self.lost:
             self._wire.post(request.SerializeToString())
 
@@ -218,28 +156,25 @@ class Calls:
         self._end([reply.id, *reply.also], reply, payload, error)
 
     def fail(self, error: Error) -> None:
-        with self.lock:
+        """Fails every request, now and later."""
+        with self._lock:
             self.lost = self.lost or error
         self._end(list(self._pending), _NO_RESULT, None, self.lost)
 
     def _end(self, requests: list[int], reply: Reply, payload: Any, error: Error | None) -> None:
-        listeners: list[Callable[[], object]] = []
-        with self.lock:
-            for request in requests:
-                if pending := self._pending.pop(request, None):
-                    pending.reply, pending.payload, pending.error, pending.done = reply, payload, error, True
-                    if pending._listeners:
-                        listeners += pending._listeners
-                        pending._listeners = ()
-            if next_end := self._next_end:
-                self._next_end, next_end.done = None, True
-                listeners += next_end._listeners
-        for listener in listeners:
-            listener()
+        with self._lock:
+            ended = [pending for request in requests if (pending := self._pending.pop(request, None))]
+            for pending in ended:
+                pending.reply, pending.payload, pending.error, pending.done = reply, payload, error, True
+        for pending in ended:
+            if pending._listeners:
+                pending.set()
+        if self._credit.waiting:
+            self._credit.wake()
 
     def disown(self, error: Error) -> None:
-        """In a forked child, where the lock may be held by a thread that no longer exists."""
-        self.lock, self.reading, self._next_end = threading.RLock(), threading.Lock(), None
+        """Fails every request in a forked child, where the threads that held locks or waited no longer exist."""
+        self._lock, self.reading, self._credit = threading.RLock(), threading.Lock(), WaitList()
         for pending in self._pending.values():
-            pending._listeners = ()
+            pending._listeners.clear()
         self.fail(error)

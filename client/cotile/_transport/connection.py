@@ -3,146 +3,133 @@
 import itertools
 import os
 import threading
-import time
 import warnings
 import weakref
-from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeVar
 
-from cotile._discovery.finder import Finder
-from cotile._discovery.options import ConnectOptions
-from cotile._transport.calls import NEVER, Deadline
-from cotile._transport.link import Link, WorkerConnection
-from cotile_proto.errors import (
-    DeviceLost,
-    Error,
-    InvalidArgument,
-    PermissionDenied,
-    PolicyError,
-    Unavailable,
-    from_failure,
-)
-from cotile_proto.v1.service_pb2 import Loaded, OpenTile, Reply
+from cotile._transport.link import Link, Notices
+from cotile._transport.retry import retrying
+from cotile._transport.waiting import Waiter, finish
+from cotile._transport.worker import WorkerConnection
+from cotile_proto.errors import Error, InvalidArgument, PermissionDenied, Unavailable, from_failure
+from cotile_proto.retry import RetryPolicy
+from cotile_proto.v1.service_pb2 import Loaded, OpenTile, Reply, Request
 
 T = TypeVar("T")
-
-#: How many workers in a row may be lost under one operation.
-_MOST_LOSSES = 20
 
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
+class Dialer(Protocol):
+    """Knows where a client's daemon is, and what the client asks of it."""
+
+    @property
+    def address(self) -> str: ...
+
+    def attach(self, notices: Notices) -> Link: ...
+
+    def tile_request(self) -> OpenTile: ...
+
+    def retry_policy(self) -> RetryPolicy: ...
+
+
 class Follower(Protocol):
-    def replaced(self, loaded: Loaded) -> None: ...
+    def replaced(self, loaded: Loaded) -> None:
+        """Hears that another model has taken the name that it follows."""
 
 
-class Patience:
-    """Decides whether an operation that met a loss is tried again, and waits before it is."""
+class ProcessLock:
+    """A lock that each process makes at its first use, since gevent may patch `threading` after a fork."""
 
-    def __init__(self, reconnect: float, deadline: Deadline) -> None:
-        self._reconnect, self._deadline = reconnect, deadline
-        self._give_up: float | None = None
-        self.losses = 0
+    def __init__(self) -> None:
+        self._locks: dict[int, threading.RLock] = {}
 
-    def after(self, error: Error) -> None:
-        if self._deadline.left() == 0:
-            raise self._deadline.passed() from error
-        if isinstance(error, DeviceLost):
-            self.losses += 1
-            self._give_up = None
-            if self.losses > _MOST_LOSSES:
-                raise error
-            time.sleep(0.01 * (self.losses - 1))
-        elif self._give_up is None and self._reconnect:
-            self._give_up = time.monotonic() + self._reconnect
-        elif self._give_up is None:
-            raise error
-        elif time.monotonic() < self._give_up:
-            time.sleep(0.05)
-        else:
-            raise type(error)(
-                f"{error}; it did not come back within {self._reconnect:g} s (COTILE_RECONNECT)"
-            ) from None
+    def get(self) -> "threading.RLock":
+        return self._locks.get(pid := os.getpid()) or self._locks.setdefault(pid, threading.RLock())
 
 
 class Connection:
-    def __init__(self, target: ConnectOptions, finder: Finder | None = None, device: str = "") -> None:
-        self.target, self.finder = target, finder or Finder(target)
-        #: The tile's full name, once it has been on one.
+    def __init__(self, dialer: Dialer, device: str = "", *, exclusive: bool = False) -> None:
+        self.dialer = dialer
+        #: The tile's full name, once the client has been on one.
         self.device = device
-        self.closed = False
-        #: An item for each reason why the client's own work is to run alone.
-        self.alone: list[None] = [None] * target.sync_each_submission
+        #: An item for each reason why the client's work is to run with nothing else on the tile.
+        self.exclusive: list[None] = [None] * exclusive
+        #: For model handles and the tickets of retries.
         self.numbers = itertools.count(1)
         self.followers: weakref.WeakValueDictionary[int, Follower] = weakref.WeakValueDictionary()
-        #: By ticket: the retries that cost a worker.
-        self.verdicts: dict[int, Error] = {}
-        self._locks: dict[int, threading.RLock] = {}
+        #: The crashes that the front attributed to this client's retries, by ticket.
+        self.faults: dict[int, Error] = {}
+        self._closed = False
+        #: Set last when a tile is opened, so that whoever finds it live also finds the above up to date.
+        self._opened: tuple[Link, WorkerConnection] | None = None
+        self._lock = ProcessLock()
         #: The present link, in a list that the finalizer can hold without holding this.
         self._links: list[Link] = []
         weakref.finalize(self, _close_all, self._links).atexit = False
         _connections.add(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Connection, (self.target, self.finder, self.device)
+    async def retrying(self, attempt: Callable[[], Awaitable[T]], waiter: Waiter) -> T:
+        """Repeats an operation that is safe to repeat, through the loss of a worker or of the daemon."""
+        return await retrying(attempt, self.dialer.retry_policy(), waiter)
 
-    @property
-    def _lock(self) -> "threading.RLock":
-        """Made at first use in each process: gevent may patch `threading` after a fork."""
-        return self._locks.get(pid := os.getpid()) or self._locks.setdefault(pid, threading.RLock())
+    async def ask(self, request: Request, waiter: Waiter) -> Reply:
+        """Asks the front something that is safe to ask again."""
 
-    def link(self, deadline: Deadline = NEVER) -> Link:
+        async def attempt() -> Reply:
+            return await (await self.link(waiter)).calls.start(request).result(waiter)
+
+        return await self.retrying(attempt, waiter)
+
+    async def link(self, waiter: Waiter) -> Link:
         """The present link, or a new one. It tries once."""
-        return deadline.holding(self._lock, self._link)
+        for link in self._links:
+            if not link.calls.lost:
+                return link
+        return await waiter.blocking((self, "link"), lambda own: own.holding(self._lock.get(), self._reconnect))
 
-    def _link(self) -> Link:
-        if self.closed:
+    def _reconnect(self) -> Link:
+        if self._closed:
             raise InvalidArgument("the client is closed")
         if not self._links or self._links[0].calls.lost:
             again = bool(self._links)
             _close_all(self._links)
             try:
-                link = self.finder.attach(_notices(weakref.ref(self)))
+                self._links[:] = [self.dialer.attach(_notices(weakref.ref(self)))]
             except PermissionDenied as error:  # A daemon's sockets are private for a moment as it starts.
                 raise Unavailable(str(error)) if again else error from None
-            self._links[:] = [link]
-            if self.target.lts and not link.welcome.policy.lts:
-                link.close()
-                raise PolicyError(
-                    "this client asks for the LTS policy (lts=, COTILE_LTS or ONEAPI_LTS), and the daemon runs "
-                    "without it; restart the daemon with --lts"
-                )
         return self._links[0]
 
-    def tile(self, deadline: Deadline = NEVER, model: str = "") -> tuple[Link, WorkerConnection]:
-        """The present tile, or the next. A client that asked for no device goes where the named `model` is."""
+    async def worker(self, waiter: Waiter, model: str = "") -> tuple[Link, WorkerConnection]:
+        """The present worker, or the next. It tries once.
 
-        def present() -> tuple[Link, WorkerConnection]:
-            link, target = self._link(), self.target
-            if link.tile is None or link.tile.calls.lost:
-                request = OpenTile(device=self.device or target.device, providers=target.providers, tile=target.tile)
-                request.model = "" if target.providers else model
-                opened = link.open_tile(request, deadline)
-                self.device = opened.device.name
-                if opened.HasField("verdict"):
-                    self.verdicts[opened.culprit] = from_failure(opened.verdict)
-            assert link.tile
-            link.tile.calls.owner = weakref.ref(self)
-            return link, link.tile
+        A client that asked for no device goes where the named `model` is.
+        """
+        if (opened := self._opened) and not opened[1].calls.lost:
+            return opened
 
-        return deadline.holding(self._lock, present)
+        def open_tile(own: Waiter) -> tuple[Link, WorkerConnection]:
+            return own.holding(self._lock.get(), lambda: self._open_tile(own, model))
 
-    def persist(self, operation: Callable[[], T], deadline: Deadline = NEVER) -> T:
-        """Repeats an operation that may be repeated, through the loss of a worker or of the daemon."""
-        patience = Patience(self.target.reconnect, deadline)
-        while True:
-            try:
-                return operation()
-            except (DeviceLost, Unavailable) as error:
-                patience.after(error)
+        return await waiter.blocking((self, "worker"), open_tile)
+
+    def _open_tile(self, waiter: Waiter, model: str) -> tuple[Link, WorkerConnection]:
+        link = self._reconnect()
+        if link.worker is None or link.worker.calls.lost:
+            request = self.dialer.tile_request()
+            request.device, request.model = self.device or request.device, "" if request.providers else model
+            opened = finish(link.open_tile(request, waiter))
+            self.device = opened.device.name
+            if opened.HasField("verdict"):
+                self.faults[opened.culprit] = from_failure(opened.verdict)
+        assert link.worker
+        link.worker.owner = weakref.ref(self)
+        self._opened = link, link.worker
+        return self._opened
 
     def close(self) -> None:
-        self.closed = True
+        self._closed = True
         _close_all(self._links)
 
     def forked(self) -> None:
@@ -156,8 +143,8 @@ def _close_all(links: list[Link]) -> None:
         link.close()
 
 
-def _notices(reference: "weakref.ref[Connection]") -> Callable[[Reply], None]:
-    """The reader thread must not keep the connection alive."""
+def _notices(reference: "weakref.ref[Connection]") -> Notices:
+    """What the reader thread calls with a notice. It must not keep the connection alive."""
 
     def hear(reply: Reply) -> None:
         if reply.HasField("warning"):

@@ -7,8 +7,10 @@ async with cotile.aio.connect() as client:
 Cancelling a task cancels the request that it awaits.
 """
 
-from cotile.aio._client import Client, connect
-from cotile.aio._handles import Buffer, Event, Queue
-from cotile.aio._model import Model
+from cotile import _pickles
+from cotile.aio._connect import Client, connect
+from cotile.aio._objects import Buffer, Event, Model, Queue
 
 __all__ = ["Buffer", "Client", "Event", "Model", "Queue", "connect"]
+
+_pickles.publish(globals())

@@ -1,65 +1,81 @@
-"""Shared memory that a client lends to its worker, and that it may lend on to its caller as results.
+"""Arenas: the shared memory that holds a plain run's tensors, and the pool that lanes take them from."""
 
-    an arena    [ input | input | ...   | room for the outputs          ]      each part 64-byte aligned
+import itertools
+from collections.abc import Callable, Hashable
 
-While the caller has arrays in a mapping, nothing is written there. At a fork such a mapping turns into
-private memory, in parent and child alike, so neither can change what the other has.
-"""
-
-import os
-import weakref
-from collections.abc import Callable
-
-from cotile._transport.calls import NEVER, Calls, Deadline
-from cotile_proto.ipc import packets
-from cotile_proto.ipc.mappings import Mapping
+from cotile._transport.calls import Calls
+from cotile._transport.direct.mappings import SharedMapping
+from cotile._transport.direct.template import RequestTemplate
+from cotile._transport.waiting import Waiter
 from cotile_proto.tensors import codec
-from cotile_proto.v1.service_pb2 import Request
-from cotile_proto.v1.tile_pb2 import MapArena, UnmapArena
 
-#: The mappings that callers have arrays in, by a weak reference to the base of those arrays.
-_lent: dict[int, tuple["weakref.ref[codec.Array]", "SharedMapping"]] = {}
-
-
-class SharedMapping(Mapping):
-    """Mapped here and in the worker, until the last array on it has gone."""
-
-    def __init__(self, calls: Calls, number: int, size: int, deadline: Deadline = NEVER) -> None:
-        self.fd = packets.sealed(size)
-        weakref.finalize(self, os.close, self.fd).atexit = False
-        super().__init__(self.fd, size, shared=True)
-        self.calls, self.number = calls, number
-        #: The worker no longer sees what is written here.
-        self.private = False
-        weakref.finalize(self, calls.post, Request(unmap_arena=UnmapArena(arena=number))).atexit = False
-        calls.call(Request(map_arena=MapArena(arena=number)), self.fd, deadline)
-
-    def lend(self, returned: Callable[[], object] | None = None) -> codec.Array:
-        """All of the mapping. `returned` is called when this array and its views have gone."""
-        base, key = self.array(), id(self)
-
-        def gone(_: object) -> None:
-            del _lent[key]
-            if returned:
-                returned()
-
-        _lent[key] = weakref.ref(base, gone), self
-        return base
+_SMALLEST = 64 << 10
+#: A larger arena serves one run.
+LARGEST_KEPT = 512 << 20
+#: The caller may hold results in this many arenas. Further results are copied.
+_MOST_LENT = 16
+_TEMPLATES_KEPT = 64
 
 
-def mapping_of(array: codec.Array) -> SharedMapping | None:
-    """The lent mapping that a dense array lies in."""
-    owner = getattr(array.base, "base", array.base) if not isinstance(array.base, SharedMapping) else array.base
-    return owner if isinstance(owner, SharedMapping) and not owner.private and array.flags.c_contiguous else None
+class Arena:
+    def __init__(self, mapping: SharedMapping) -> None:
+        self.mapping, self.bytes = mapping, mapping.array()
+        self.templates: dict[Hashable, RequestTemplate] = {}
+        #: The last run's template, if `refill` can repeat it.
+        self.latest: RequestTemplate | None = None
+
+    def remember(self, key: Hashable, template: RequestTemplate) -> None:
+        if len(self.templates) >= _TEMPLATES_KEPT:
+            del self.templates[next(iter(self.templates))]
+        self.templates[key] = template
+
+    def forget_templates(self) -> None:
+        self.templates.clear()
+        self.latest = None
 
 
-def _before_fork() -> None:
-    for reference, mapping in list(_lent.values()):
-        # While `base` is held, the mapping cannot be returned and reused under us.
-        if (base := reference()) is not None and not mapping.private:
-            mapping.private = True
-            mapping.make_private(mapping.fd)
-            del base
+class ArenaPool:
+    def __init__(self, calls: Calls, lane_count: Callable[[], int]) -> None:
+        self._calls, self._lane_count = calls, lane_count
+        self._numbers = itertools.count(1)
+        self._spare: list[Arena] = []
+        self._lent: set[int] = set()
+        #: Extra bytes for the outputs whose size is known only after the run. It grows as they do.
+        self.headroom = 0
 
+    async def map(self, size: int, waiter: Waiter) -> SharedMapping:
+        mapping = SharedMapping(self._calls, next(self._numbers), size)
+        await mapping.share(waiter)
+        return mapping
 
-os.register_at_fork(before=_before_fork)
+    async def new(self, size: int, waiter: Waiter) -> Arena:
+        rounded = size if size > LARGEST_KEPT else max(_SMALLEST, 1 << (size - 1).bit_length())
+        return Arena(await self.map(rounded, waiter))
+
+    def spare(self) -> Arena | None:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            return None
+
+    def expect_outputs(self, size: int) -> None:
+        """Notes that this many bytes of a run's outputs did not fit in its arena."""
+        self.headroom = min(max(self.headroom, size * 5 // 4), LARGEST_KEPT // 2)
+
+    def lend(self, arena: Arena) -> codec.Array | None:
+        """The arena's bytes, for the caller to keep. It becomes a spare once the caller has let go of them."""
+        if len(self._lent) >= _MOST_LENT:
+            return None
+        mapping = arena.mapping
+        self._lent.add(mapping.number)
+
+        def returned() -> None:
+            self._lent.discard(mapping.number)
+            reusable = not (mapping.private or self._calls.lost) and mapping.size <= LARGEST_KEPT
+            if reusable and len(self._spare) <= self._lane_count():
+                self._spare.append(arena)
+
+        return mapping.lend(returned)
+
+    def clear(self) -> None:
+        self._spare.clear()

@@ -1,4 +1,4 @@
-"""The direct road: one socket to the front, and one to the worker."""
+"""A packet socket to the front or to a worker."""
 
 import _thread
 import os
@@ -8,27 +8,30 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from cotile._transport.calls import Calls, Deadline
-from cotile._transport.direct.lanes import Lanes, read_payload
-from cotile._transport.link import DAEMON_GONE, WORKER_GONE, Link, Notices, WorkerConnection
-from cotile_proto import paths
-from cotile_proto.errors import (
-    DeviceLost,
-    Error,
-    LimitExceeded,
-    PermissionDenied,
-    Unavailable,
-    from_failure,
-    to_failure,
-)
-from cotile_proto.ipc import packets
+import numpy as np
+
+from cotile._transport.calls import Calls, Payload
+from cotile._transport.link import Notices
+from cotile_proto.errors import Error, LimitExceeded, from_failure, to_failure
+from cotile_proto.ipc import mappings, packets
 from cotile_proto.tensors import codec
-from cotile_proto.v1.service_pb2 import OpenTile, Reply, Request, TileOpened
-
-_INLINE = 32 << 10
+from cotile_proto.v1.service_pb2 import Reply
 
 
-class _Socket:
+def read_payload(fd: int) -> codec.Array:
+    """Reads a reply's memfd, and closes it. Only a large one is mapped: a process can have only so many mappings."""
+    try:
+        size = packets.sealed_size(fd)
+        if size > 4 << 20:
+            return mappings.Mapping(fd, size, shared=False).array()
+        payload = np.empty(size, np.uint8)
+        os.preadv(fd, [payload.data], 0)
+        return payload
+    finally:
+        os.close(fd)
+
+
+class PacketSocket:
     """Sends from any thread. The one thread that reads also closes it."""
 
     def __init__(self, sock: socket.socket) -> None:
@@ -40,7 +43,7 @@ class _Socket:
         #: Held by the thread that waits for room for those.
         self._catching_up = _thread.allocate_lock()
 
-    def send(self, request: int, message: bytes, payload: codec.Packer | int | None) -> None:
+    def send(self, request: int, message: bytes, payload: Payload) -> None:
         own = payload.memfd() if isinstance(payload, codec.Packer) else None
         try:
             self._post_all(0)
@@ -72,7 +75,7 @@ class _Socket:
         self._try_posting()
 
     def _try_posting(self) -> None:
-        """No later message may come to take along what does not fit, and somebody may be waiting on a flush."""
+        """Sends what fits, and leaves the rest to a thread: somebody may be waiting on a flush among it."""
         try:
             self._post_all(packets.NO_WAIT)
         except BlockingIOError:
@@ -134,50 +137,3 @@ class _Socket:
                 os.close(self.socket.detach())
             else:
                 self.socket.shutdown(socket.SHUT_RDWR)
-
-
-class DirectLink(Link):
-    transport = "direct"
-
-    def __init__(self, path: str, notices: Notices) -> None:
-        super().__init__(notices)
-        sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        try:
-            sock.settimeout(None)
-            sock.connect(paths.direct_socket(path))
-        except OSError as error:
-            sock.close()
-            if isinstance(error, PermissionError):
-                raise PermissionDenied(f"this user may not use the socket {path}; join its group") from None
-            raise Unavailable(f"no daemon answers at unix:{path} ({error.strerror or error})") from None
-        self._sockets = [front := _Socket(sock)]
-        self.calls = Calls(front, self._ids)
-
-        def ended() -> None:
-            self._lose(Unavailable(DAEMON_GONE))
-            self._hang_up(forked=False)
-
-        self._read_on_thread(lambda: front.read(self.calls, notices, ended))
-
-    def open_tile(self, request: OpenTile, deadline: Deadline) -> TileOpened:
-        pending = self.calls.start(Request(open_tile=request), takes_socket=True)
-        opened, worker = pending.result(deadline).tile, _Socket(pending.payload)
-        for earlier in self._sockets[1:]:
-            earlier.hang_up(forked=False)
-        self._sockets[1:] = [worker]
-        tile = WorkerConnection(Calls(worker, self._ids), opened, self.welcome, _INLINE)
-        tile.road = Lanes(tile)
-        self.tile = tile
-
-        def ended() -> None:
-            tile.calls.fail(DeviceLost(WORKER_GONE))
-            tile.road.close()
-
-        self._read_on_thread(lambda: worker.read(tile.calls, self._notices, ended))
-        return opened
-
-    def _hang_up(self, *, forked: bool) -> None:
-        for sock in self._sockets:
-            sock.hang_up(forked=forked)
-        if forked and self.tile and isinstance(self.tile.road, Lanes):
-            self.tile.road.disown()

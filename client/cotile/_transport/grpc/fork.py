@@ -32,11 +32,11 @@ def _gevent_owner() -> int:
 
 
 def suit_gevent() -> None:
-    """Or a reader, which is then a greenlet, would wait inside grpc with every other one stopped."""
+    """Makes grpc yield under gevent. Otherwise a reader would wait inside it with every other greenlet stopped."""
     if _under_gevent() and _gevent_owner() != os.getpid():
         raise Unsupported(
             "grpc cannot be used in a child that was forked after it ran under gevent; "
-            "patch or connect after the fork, or use the direct road"
+            "patch or connect after the fork, or use the direct transport"
         )
 
 
@@ -52,7 +52,10 @@ def received(message: bytes) -> bytes:
 
 
 def _park() -> None:
-    """While a thread polls inside grpc, grpc skips its fork handlers, and the child shares its poller or aborts."""
+    """Holds grpc's polling threads in `received` until the fork is over.
+
+    While a thread polls inside grpc, grpc skips its fork handlers, and the child shares its poller or aborts.
+    """
     live = [calls for calls in list(streams) if not calls.lost]
     if live and not _under_gevent():
         parked, _ = _forks[threading.get_ident()] = threading.Semaphore(0), threading.Event()

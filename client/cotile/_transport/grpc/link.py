@@ -1,25 +1,27 @@
-"""The gRPC road: one Attach stream carries everything. grpc is imported only if this road is taken."""
+"""A link on the gRPC transport: one Attach stream carries everything."""
 
 import ipaddress
 import queue
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 import numpy as np
 
-from cotile._api import tensors
-from cotile._discovery.options import ConnectOptions
-from cotile._transport.calls import Calls, Deadline, Pending
+from cotile._transport.calls import Calls, Payload
+from cotile._transport.encoding import decode_outputs, encode_run
 from cotile._transport.grpc import fork
-from cotile._transport.link import DAEMON_GONE, WORKER_GONE, Link, Notices, RunSpec, WorkerConnection
+from cotile._transport.link import DAEMON_GONE, Link, Notices
+from cotile._transport.waiting import Waiter
+from cotile._transport.worker import WORKER_GONE, RunSpec, WorkerConnection
 from cotile_proto import blobs
 from cotile_proto.errors import DeviceLost, Error, InvalidArgument, Unavailable, from_failure
 from cotile_proto.ipc import packets
 from cotile_proto.tensors import codec
 from cotile_proto.v1.service_pb2 import Chunk, OpenTile, Reply, Request, TileOpened
 
+#: Tensors up to this size travel in the request itself, and larger ones in chunks ahead of it.
 _INLINE = 1 << 20
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -32,6 +34,15 @@ _OPTIONS = [
 _inherited: list[object] = []
 
 
+class Credentials(NamedTuple):
+    """A bearer token, and the paths of the TLS files. Each may be empty."""
+
+    token: str
+    ca: str
+    client_cert: str
+    client_key: str
+
+
 def _is_loopback(address: str) -> bool:
     host = address.rpartition(":")[0].strip("[]")
     try:
@@ -40,16 +51,17 @@ def _is_loopback(address: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _open_channel(address: str, target: ConnectOptions) -> grpc.Channel:
+def _open_channel(address: str, credentials: Credentials) -> grpc.Channel:
     fork.suit_gevent()
-    if bool(target.client_cert) != bool(target.client_key):
+    if bool(credentials.client_cert) != bool(credentials.client_key):
         raise InvalidArgument("client_cert and client_key go together; give both, or neither")
     # Beyond loopback a daemon always has TLS, and a token must never go there in clear text.
-    if address.startswith("unix:") or (_is_loopback(address) and not (target.ca or target.client_cert)):
+    if address.startswith("unix:") or (_is_loopback(address) and not (credentials.ca or credentials.client_cert)):
         return grpc.insecure_channel(address, _OPTIONS)
     try:
         ca, key, cert = (
-            Path(path).read_bytes() if path else None for path in (target.ca, target.client_key, target.client_cert)
+            Path(path).read_bytes() if path else None
+            for path in (credentials.ca, credentials.client_key, credentials.client_cert)
         )
     except OSError as error:
         raise InvalidArgument(f"{error.filename}: {error.strerror}") from None
@@ -59,15 +71,15 @@ def _open_channel(address: str, target: ConnectOptions) -> grpc.Channel:
 class GrpcLink(Link):
     transport = "grpc"
 
-    def __init__(self, address: str, target: ConnectOptions, notices: Notices, identity: str = "") -> None:
+    def __init__(self, address: str, credentials: Credentials, notices: Notices, identity: str = "") -> None:
         super().__init__(notices)
         self._address = address
         self._outbox: queue.SimpleQueue[list[bytes] | None] = queue.SimpleQueue()
         self.calls = Calls(self, self._ids)
         metadata = [("cotile-identity", identity)] if identity else []
-        if target.token:
-            metadata.append(("authorization", f"Bearer {target.token}"))
-        self._channel = _open_channel(address, target)
+        if credentials.token:
+            metadata.append(("authorization", f"Bearer {credentials.token}"))
+        self._channel = _open_channel(address, credentials)
         attach: Any = self._channel.stream_stream("/cotile.v1.Cotile/Attach", None, fork.received)
         self._stream = attach(self._messages(), metadata=tuple(metadata))
         self._read_on_thread(self._read)
@@ -78,7 +90,7 @@ class GrpcLink(Link):
             while messages:
                 yield messages.pop()
 
-    def send(self, request: int, message: bytes, payload: codec.Packer | int | None) -> None:
+    def send(self, request: int, message: bytes, payload: Payload) -> None:
         messages = []
         step = min(blobs.CHUNK_BYTES, self.calls.max_message // 2 // packets.ALIGNMENT * packets.ALIGNMENT)
         if isinstance(payload, codec.Packer):
@@ -107,27 +119,26 @@ class GrpcLink(Link):
             self._channel.close()
 
     def _deliver(self, reply: Reply, payloads: dict[int, bytearray]) -> None:
-        tile = self.tile
+        worker = self.worker
         if reply.HasField("chunk"):
             payloads.setdefault(reply.id, bytearray()).extend(reply.chunk.data)
         elif reply.HasField("tile"):  # Made here, so that a notice of its loss cannot come before it.
-            self.tile = WorkerConnection(Calls(self, self._ids), reply.tile, self.welcome, _INLINE)
-            self.tile.road = Messages(self.tile)
+            self.worker = GrpcWorker(Calls(self, self._ids), reply.tile.device, self.welcome, _INLINE)
             self.calls.deliver(reply)
         elif reply.id:
             if reply.HasField("welcome"):
                 fork.streams.add(self.calls)
             payload = np.frombuffer(payloads.pop(reply.id), np.uint8) if reply.id in payloads else None
-            (self.calls if tile is None or self.calls.find(reply.id) else tile.calls).deliver(reply, payload)
+            (self.calls if worker is None or self.calls.find(reply.id) else worker.calls).deliver(reply, payload)
         elif not reply.HasField("failure"):
             self._notices(reply)
         elif not isinstance(error := from_failure(reply.failure), DeviceLost):
             self._lose(error)
-        elif tile:
-            tile.calls.fail(DeviceLost(WORKER_GONE))
+        elif worker:
+            worker.calls.fail(DeviceLost(WORKER_GONE))
 
-    def open_tile(self, request: OpenTile, deadline: Deadline) -> TileOpened:
-        return self.calls.call(Request(open_tile=request), None, deadline).tile
+    async def open_tile(self, request: OpenTile, waiter: Waiter) -> TileOpened:
+        return (await self.calls.start(Request(open_tile=request)).result(waiter)).tile
 
     def _hang_up(self, *, forked: bool) -> None:
         if forked:
@@ -136,28 +147,11 @@ class GrpcLink(Link):
             self._outbox.put(None)  # The daemon then ends the stream, and the reader closes the channel.
 
 
-class Messages:
-    """Plain runs as ordinary requests, with their tensors inside."""
+class GrpcWorker(WorkerConnection):
+    """Carries plain runs as ordinary requests, with their tensors inside."""
 
-    def __init__(self, tile: WorkerConnection) -> None:
-        self._tile = tile
-
-    def start(self, terms: RunSpec, inputs: Mapping[str, Any], deadline: Deadline) -> Pending:
-        request, packer = tensors.plain_request(terms), self._tile.packer()
-        for name, value in tensors.plain_inputs(terms, inputs, self._tile)[0].items():
-            tensors.write(request.run.inputs.add(name=name), value, packer)
-        return self._tile.calls.submit(request.SerializeToString(), packer, deadline)
-
-    def finish(self, pending: Pending) -> dict[str, Any]:
-        return tensors.read_outputs(pending.outcome(), pending.tensors, self._tile)
-
-    def run(self, terms: RunSpec, inputs: Mapping[str, Any], deadline: Deadline) -> dict[str, Any]:
-        pending = self.start(terms, inputs, deadline)
-        pending.result(deadline)
-        return self.finish(pending)
-
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> codec.Array:
-        return np.empty(shape, dtype)
-
-    def close(self) -> None:
-        pass
+    async def run(self, spec: RunSpec, inputs: Mapping[str, Any], waiter: Waiter) -> dict[str, Any]:
+        packer = self.packer()
+        request = encode_run(self, spec, inputs, packer).request
+        pending = await self.calls.submit(request.SerializeToString(), packer, waiter)
+        return await pending.adopt(waiter, lambda done: decode_outputs(self, spec, done.reply, done.tensors))
