@@ -60,8 +60,8 @@ def interleave(measures: Mapping[str, Callable[[], T]], rounds: int) -> dict[str
 
 
 class Crowd:
-    def __init__(self, size: int, *program: str) -> None:
-        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
+    def __init__(self, size: int, *program: str, env: Mapping[str, str] | None = None) -> None:
+        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1", **(env or {})}
         command = [sys.executable, "-m", *(program or ["benchmarks.caller"])]
         self._callers: list[Any] = [
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
