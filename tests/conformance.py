@@ -1,4 +1,4 @@
-"""ONNX's node test cases, through a daemon on both roads: `python -m tests.conformance [--sample N]`.
+"""ONNX's node test cases, through a daemon on both transports: `python -m tests.conformance [--sample N]`.
 
 A case counts if onnxruntime passes it in-process: by `session.run`, or, for the types that that cannot
 take or give (bf16, fp8, int4 and the like), bound to raw memory.
@@ -140,7 +140,7 @@ def main():
     print(*failures, sep="\n")
     print(
         f"Of {len(cases)} cases, {counted['plain']} pass in-process and {counted['bound']} more when bound. "
-        f"Through the daemon, on both roads: {len(failures)} failures."
+        f"Through the daemon, on both transports: {len(failures)} failures."
     )
     sys.exit(bool(failures) or not counted)
 

@@ -38,13 +38,15 @@ def configured(daemon, config, line):
 class Load:
     """Plain inference in the background. `open_model` gives one of `models.add`. A failed request fails the test."""
 
-    def __init__(self, daemon, open_model, roads=("direct", "grpc")):
-        self.clients = [daemon.connect(transport=road) for road in roads]
+    def __init__(self, daemon, open_model, transports=("direct", "grpc")):
+        self.clients = [daemon.connect(transport=transport) for transport in transports]
         self.models = [open_model(client) for client in self.clients]
         #: What the answers have added to their inputs, in all and at the last.
-        self.amounts, self.latest = set(), [None] * len(roads)
-        self._counts, self._errors, self._over = [0] * len(roads), [], threading.Event()
-        self._threads = [threading.Thread(target=self._run, args=[index], daemon=True) for index in range(len(roads))]
+        self.amounts, self.latest = set(), [None] * len(transports)
+        self._counts, self._errors, self._over = [0] * len(transports), [], threading.Event()
+        self._threads = [
+            threading.Thread(target=self._run, args=[index], daemon=True) for index in range(len(transports))
+        ]
 
     def _run(self, index):
         try:

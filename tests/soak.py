@@ -1,6 +1,6 @@
 """python -m tests.soak [--faults N] [--seed S] [--clients N]
 
-Clients on both roads check every answer, while clients, the worker and the daemon are killed or stopped at random.
+Clients on both transports check every answer, while clients, the worker and the daemon are killed or stopped at random.
 """
 
 import argparse
@@ -127,7 +127,8 @@ class Soak:
             case ["pause", _, what]:
                 self.pause(daemon.worker() if what == "worker" else daemon.process.pid)
             case [how, _, "worker"]:
-                os.kill(pid := daemon.worker(), signal.SIGKILL if how == "kill" else signal.SIGSTOP)
+                pid = until(lambda: alive(worker := daemon.worker()) and worker)  # The status may name the last one.
+                os.kill(pid, signal.SIGKILL if how == "kill" else signal.SIGSTOP)
                 until(lambda: not alive(pid), HANG)
             case [how, _, "daemon"]:
                 children = psutil.Process(daemon.process.pid).children(recursive=True)

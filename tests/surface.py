@@ -56,7 +56,7 @@ def _commands(name, group):
 
 
 def _daemon():
-    parser: argparse.ArgumentParser = command._parser()
+    parser: argparse.ArgumentParser = command.parser()
     yield from (f"cotiled {flag}" for action in parser._actions for flag in action.option_strings)
     yield from (f"cotile.toml {key}" for key in load.FIELDS)
 

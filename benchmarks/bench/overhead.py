@@ -37,7 +37,7 @@ def measure(rounds: int) -> Iterator[Figure]:
         yield ratio("tiny model, 1 client, p50 / a gRPC echo's", p50["tiny"], p50["echo"], "<= 0.4", "s")
         yield ratio("tiny model, 8 clients, requests/s / the echo's", rate["eight"], rate["echo"], ">= 6", "/s")
         yield ratio("602 KB each way, 1 client, p50 / the echo's", p50["large"], p50["echo"], "<= 0.6", "s")
-        yield ratio("tiny model on the gRPC road, p50 / the echo's", p50["grpc"], p50["echo"], "", "s")
+        yield ratio("tiny model on the gRPC transport, p50 / the echo's", p50["grpc"], p50["echo"], "", "s")
 
         work = workloads.minilm()
         with Crowd(1) as own:

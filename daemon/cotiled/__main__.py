@@ -1,17 +1,39 @@
-"""Starts the daemon, or says what to install: the base install has this command but not its libraries."""
+"""The `cotiled` command. The base install has it but not its libraries, and is told what to install."""
 
+import os
+import signal
 import sys
+from functools import partial
 from importlib.util import find_spec
 
+from cotile_proto.errors import Error, InvalidArgument
 from cotile_proto.paths import DAEMON_MODULES, install_hint
+from cotile_proto.text import printable
+from cotiled.config import command, load
 
 
 def main() -> None:
     if not all(map(find_spec, DAEMON_MODULES)):
         sys.exit(f"cotiled: the daemon's libraries are not installed; run: {install_hint('daemon')}")
-    from cotiled.config import command
+    arguments = command.parser().parse_args()
+    read_settings = partial(load.read, vars(arguments), dict(os.environ), arguments.config)
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # Children are spawned.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        settings = read_settings()
+        if arguments.check:
+            sys.stdout.buffer.write(load.show(settings).encode(errors="surrogateescape"))
+        else:
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
+            from cotiled import logs
+            from cotiled.front.service import serve
 
-    command.main()
+            logs.configure(settings, "front")
+            serve(settings, read_settings)
+    except Error as error:
+        print(f"cotiled: {printable(str(error))}", file=sys.stderr)
+        sys.exit(os.EX_CONFIG if isinstance(error, InvalidArgument) else 1)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@
    fixed list of extensions, and a module from that back-end is refused.
 3. They cannot compile bfloat16 in kernels. So it is refused.
 4. They miscompile strided reads in reductions. So drivers get dense inputs only. This one needs no
-   switch: `staging` makes every strided view dense, in every profile.
+   switch: the input binding makes every strided view dense, in every profile.
 
 `sync_each_submission` is for a tile so oversubscribed that the tail of a submission can be dropped:
 
@@ -19,43 +19,41 @@ Under either policy:
 """
 
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from cotile_proto.errors import PolicyError
 from cotile_proto.v1.model_pb2 import Device
 from cotiled.config.settings import Settings
-from cotiled.tile.scheduling.queues import Barrier, Queue
-from cotiled.tile.scheduling.task import Task
 
 Action = Callable[[], object]
+T = TypeVar("T")
+T_contra = TypeVar("T_contra", contravariant=True)
 
 _LLVM_BACK_END = 43  # Its number in the registry of SPIR-V generators.
 _LTS_EXTENSIONS = ("SPV_EXT_relaxed_printf_string_address_space", "SPV_EXT_shader_atomic_float_add")
 
 
-class Tile(Protocol):
-    settings: Settings
-    #: Every client's, and those that are closed but still have work.
-    queues: set[Queue]
+class Fences(Protocol[T_contra]):
+    """The ways in which a tile can wait."""
 
-    def after_reading(self, action: Action) -> None:
-        """Calls `action` once all that clients have sent so far has been accepted."""
+    def after_tasks(self, tasks: Iterable[T_contra], action: Action) -> None: ...
+
+    def after_all_work(self, action: Action) -> None: ...
 
     def after_seconds(self, seconds: float, action: Action) -> Action:
-        """Returns what cancels the timer."""
+        """Sets a timer, and returns what cancels it."""
 
 
-def release(tile: Tile, users: Iterable[Task], free: Action, answer: Action, hold_back: Action) -> None:
-    """1. The one road by which memory, a queue, a model or a program goes away.
+def release(
+    settings: Settings, fences: Fences[T], users: Iterable[T], free: Action, answer: Action, hold_back: Action
+) -> None:
+    """Frees memory, a queue, a model or a program when that is safe. Nothing goes away by another path.
 
-    `free` is called when that is safe, and `answer` when whoever asked may go on. `users` is the
-    unfinished work that names the thing. `hold_back` is called if the tile does not drain in time.
+    `users` is the unfinished work that names the thing. `answer` is called when whoever asked may go on,
+    and `hold_back` if the tile does not drain in time.
     """
-    if not tile.settings.lts:
-        barrier = Barrier(free)
-        for task in users:
-            barrier.wait_for(task)
-        barrier.arrive()
+    if not settings.lts:
+        fences.after_tasks(users, free)
         answer()
         return
 
@@ -73,32 +71,24 @@ def release(tile: Tile, users: Iterable[Task], free: Action, answer: Action, hol
         if not answered:
             answer()
 
-    def fence_every_queue() -> None:
-        # A fence marks the work that a queue has now. Later submissions pass it by.
-        barrier = Barrier(drained)
-        for queue in list(tile.queues):
-            queue.flush()
-            queue.fence(barrier)
-        barrier.arrive()
-
-    cancel_timer = tile.after_seconds(tile.settings.drain_timeout, give_up)
-    tile.after_reading(fence_every_queue)
+    cancel_timer = fences.after_seconds(settings.drain_timeout, give_up)
+    fences.after_all_work(drained)
 
 
 def spirv_generator(settings: Settings) -> str:
-    """2."""
+    """Chooses the SPIR-V generator. LTS drivers reject LLVM's output, so there `auto` means the Khronos translator."""
     if settings.spirv_generator != "auto":
         return settings.spirv_generator
     return "translator" if settings.lts else "llvm"
 
 
 def translator_extensions(settings: Settings) -> tuple[str, ...] | None:
-    """2. None leaves the choice to the compiler."""
+    """The SPIR-V extensions that may be generated. None leaves the choice to the compiler."""
     return _LTS_EXTENSIONS if settings.lts else None
 
 
 def check_module(settings: Settings, *, uploaded: bool, generator_id: int, uses_bfloat16: bool) -> None:
-    """2 and 3."""
+    """Refuses a module that an LTS driver would reject or miscompile."""
     if settings.lts and uploaded and generator_id == _LLVM_BACK_END:
         raise PolicyError(
             "this SPIR-V was made by LLVM's back-end, which LTS drivers reject; "
@@ -109,12 +99,12 @@ def check_module(settings: Settings, *, uploaded: bool, generator_id: int, uses_
 
 
 def runs_exclusively(settings: Settings, asked: bool) -> bool:
-    """5. Work reaches the scheduler only when the events that it waits for have ended: no deadlock."""
+    """Whether a submission gets the tile to itself. Its events have ended by then, so this cannot deadlock."""
     return asked or settings.sync_each_submission
 
 
 def conflicting_devices(settings: Settings, device: Device, others: Iterable[Device]) -> list[Device]:
-    """6. Those of `others` that may not have a worker while `device` has one."""
+    """Those of `others` that may not have a worker while `device` has one."""
     if not (settings.lts or settings.sync_each_submission):
         return []
     return [other for other in others if other.name != device.name and _may_share_tile(device, other)]

@@ -11,6 +11,11 @@ MODEL = "model.onnx"
 _LARGEST_MANIFEST = 16 << 20
 
 
+def model_name(index: int) -> str:
+    """The file of one of several models that share a context, in the order of their sources."""
+    return f"model_{index}.onnx" if index else MODEL
+
+
 def read_manifest(path: Path) -> dict[str, Any] | None:
     """None if the file is not a package's manifest. Many other things have that name."""
     try:

@@ -1,6 +1,7 @@
 """Turns options, as Python keywords, TOML or command-line text, into their messages. Nothing is guessed."""
 
 import operator
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -30,6 +31,12 @@ def choice(what: str, value: object, names: Iterable[str]) -> str:
     if word not in names:
         raise InvalidArgument(f"{what}: {value!r} is not one of {listed(name.lower() for name in names)}")
     return word
+
+
+def model_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}", name):
+        raise InvalidArgument(f"{name[:200]!r} is no model name: use up to 128 letters, digits, '_', '.' and '-'")
+    return name
 
 
 def _items(what: str, value: object) -> list[tuple[str, Any]]:

@@ -276,12 +276,12 @@ def test_discovery_unregisters_only_what_it_registered(daemon):
     need(daemon, QNN)
     code = """if True:
         import onnxruntime as ort, onnxruntime_qnn
-        from cotiled import drivers
+        from cotiled.drivers import loader
         from cotiled.config import settings
-        drivers.discover("ort", settings.Settings())
+        loader.discover("ort", settings.Settings())
         print({device.ep_name for device in ort.get_ep_devices()} & {"QNNExecutionProvider"})
         ort.register_execution_provider_library("QNNExecutionProvider", onnxruntime_qnn.get_library_path())
-        drivers.discover("ort", settings.Settings())
+        loader.discover("ort", settings.Settings())
         print({device.ep_name for device in ort.get_ep_devices()} & {"QNNExecutionProvider"})
     """
     assert daemon.python("-c", code).stdout.split() == ["set()", "{'QNNExecutionProvider'}"]

@@ -15,8 +15,9 @@ import pytest
 
 from cotile_proto.errors import Cancelled, CompileError, InvalidArgument, InvalidModel, RunFailed, Unsupported
 from cotile_proto.v1.model_pb2 import CompileOptions, Device, Range, Record
-from cotiled import drivers, host
+from cotiled import host
 from cotiled.config.settings import Settings
+from cotiled.drivers import loader
 from cotiled.drivers.base import Engine
 from cotiled.drivers.openvino.compiler import compile_blob
 
@@ -25,7 +26,7 @@ DOUBLE = "(float[n] x) => (float[n] y) { y = Add(x, x) }"
 
 @pytest.fixture(scope="module")
 def cpu() -> Device:
-    found = {device.name: device for device in drivers.discover("openvino", Settings()).devices}
+    found = {device.name: device for device in loader.discover("openvino", Settings()).devices}
     if "openvino:cpu" not in found:
         pytest.skip("OpenVINO is not installed")
     return found["openvino:cpu"]
@@ -41,7 +42,7 @@ class Bench:
         return compile_blob(self.folder / "source", self.device, CompileOptions(**options), self.folder)
 
     def load(self, graph: str, **options: Any) -> Engine:
-        engine = drivers.open_driver(self.device, Settings()).load(self.folder, self.compile(graph, **options))
+        engine = loader.open_driver(self.device, Settings()).load(self.folder, self.compile(graph, **options))
         assert isinstance(engine, Engine)
         return engine
 
@@ -56,15 +57,15 @@ def test_the_cpu_is_part_of_the_cache_key_and_no_telemetry_is_imported(cpu: Devi
     assert not [name for name in sys.modules if name.startswith("openvino_telemetry")]
 
 
-@pytest.mark.parametrize("wide", [True, False])
-def test_a_call_follows_its_inputs_and_writes_in_place(bench: Bench, wide: bool) -> None:
+@pytest.mark.parametrize("contended", [True, False])
+def test_a_call_follows_its_inputs_and_writes_in_place(bench: Bench, contended: bool) -> None:
     x, y = np.zeros(4, np.float32), np.zeros(4, np.float32)
     given = x.view()
     given.flags.writeable = False
     call = bench.load(DOUBLE).prepare({"x": given}, {"y": y})
     for value in (1, 2):
         x[:] = value
-        assert call.run(wide)[0] is y
+        assert call.run(contended)[0] is y
         assert y.tolist() == [2 * value] * 4
 
 
@@ -73,9 +74,9 @@ def test_a_call_follows_its_inputs_and_writes_in_place(bench: Bench, wide: bool)
 def test_a_wrong_offer_gives_a_result_that_no_later_run_changes(bench: Bench, size: str, offer: Any) -> None:
     x = np.ones(4, np.float32)
     call = bench.load(DOUBLE.replace("[n]", f"[{size}]")).prepare({"x": x}, {"y": offer and np.zeros(*offer)})
-    [first] = call.run(True)
+    [first] = call.run(contended=False)
     x[:] = 5
-    [second] = call.run(True)
+    [second] = call.run(contended=False)
     np.testing.assert_array_equal(first, np.full(4, 2, np.float32), strict=True)
     np.testing.assert_array_equal(second, np.full(4, 10, np.float32), strict=True)
 
@@ -89,7 +90,7 @@ def test_outputs_that_are_one_tensor_or_an_input_or_a_constant(bench: Bench, off
     inputs, results = np.array([[1, 2], [3, 4]], np.float32), []
     for x in inputs:
         offers = {name: np.zeros(2, np.float32) if offered else None for name in "wcxba"}
-        results.append(engine.prepare({"x": x, "unused": x[:1]}, offers).run(True))
+        results.append(engine.prepare({"x": x, "unused": x[:1]}, offers).run(contended=False))
         x[:] = 0
     assert np.array(results).tolist() == [[[7, 8], x, x, [-x[0], -x[1]], [-x[0], -x[1]]] for x in ([1, 2], [3, 4])]
     assert not inputs.any()
@@ -112,7 +113,7 @@ def test_element_types_and_odd_shapes_go_there_and_back(
     x = (np.arange(1, 1 + np.prod(shape, dtype=int)) % 7).astype(dtype).reshape(shape)
     engine = bench.load(f"({kind} x) => ({kind} y) {{ y = Identity(x) }}")
     for offer in (None, np.zeros_like(x)):
-        np.testing.assert_array_equal(engine.prepare({"x": x}, {"y": offer}).run(True)[0], x, strict=True)
+        np.testing.assert_array_equal(engine.prepare({"x": x}, {"y": offer}).run(contended=False)[0], x, strict=True)
 
 
 def test_calls_run_side_by_side_and_outlive_the_engine_and_its_file(bench: Bench) -> None:
@@ -122,49 +123,49 @@ def test_calls_run_side_by_side_and_outlive_the_engine_and_its_file(bench: Bench
     (bench.folder / "model.blob").unlink()
     gc.collect()
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda call: call.run(False)[0], calls))
+        results = list(pool.map(lambda call: call.run(contended=True)[0], calls))
     assert np.array(results).tolist() == [[n, 2 * n] for n in range(8)]
 
 
-@pytest.mark.parametrize("wide", [True, False])
-def test_stop_ends_a_run_and_spends_the_call(bench: Bench, wide: bool) -> None:
+@pytest.mark.parametrize("contended", [True, False])
+def test_stop_ends_a_run_and_spends_the_call(bench: Bench, contended: bool) -> None:
     steps = " ".join(f"v{i + 1} = MatMul(v{i}, v{i})" for i in range(200))
     engine = bench.load(f"(float[n, n] v0) => (float[n, n] v200) {{ {steps} }}")
     call = engine.prepare({"v0": np.zeros((1500, 1500), np.float32)}, {"v200": None})
     threading.Timer(0.1, call.stop).start()
     for _ in range(2):
         with pytest.raises(Cancelled):
-            call.run(wide)
+            call.run(contended)
 
 
-@pytest.mark.parametrize("wide", [True, False])
-def test_stopping_a_finished_call_leaves_later_ones_alone(bench: Bench, wide: bool) -> None:
+@pytest.mark.parametrize("contended", [True, False])
+def test_stopping_a_finished_call_leaves_later_ones_alone(bench: Bench, contended: bool) -> None:
     engine = bench.load(DOUBLE)
     for size in (3, 500, 1):
         call = engine.prepare({"x": np.full(size, size, np.float32)}, {"y": None})
-        assert call.run(wide)[0].tolist() == [2 * size] * size
+        assert call.run(contended)[0].tolist() == [2 * size] * size
         call.stop()
 
 
-@pytest.mark.parametrize("wide", [True, False])
-def test_a_bad_request_fails_alone(bench: Bench, wide: bool) -> None:
+@pytest.mark.parametrize("contended", [True, False])
+def test_a_bad_request_fails_alone(bench: Bench, contended: bool) -> None:
     engine = bench.load("(float[n] x) => (float[2, m] y) <int64[2] s = {2, -1}> { y = Reshape(x, s) }")
     with pytest.raises(RunFailed) as failure:
-        engine.prepare({"x": np.ones(3, np.float32)}, {"y": np.ones((2, 1), np.float32)}).run(wide)
+        engine.prepare({"x": np.ones(3, np.float32)}, {"y": np.ones((2, 1), np.float32)}).run(contended)
     assert ".cpp" not in str(failure.value)
-    assert np.array(engine.prepare({"x": np.ones(4, np.float32)}, {"y": None}).run(wide)).shape == (1, 2, 2)
+    assert np.array(engine.prepare({"x": np.ones(4, np.float32)}, {"y": None}).run(contended)).shape == (1, 2, 2)
 
 
 def test_an_integer_that_would_be_cut_short_is_refused(bench: Bench) -> None:
     call = bench.load(DOUBLE.replace("float", "int64")).prepare({"x": np.array([2**40])}, {"y": None})
     with pytest.raises(Unsupported, match="beyond 32 bits"):
-        call.run(True)
+        call.run(contended=False)
 
 
 def test_an_initializer_may_be_left_out_but_not_supplied(bench: Bench) -> None:
     engine = bench.load("(float[1] x, float[1] w) => (float[1] y) <float[1] w = {3}> { y = Add(x, w) }")
     x = np.ones(1, np.float32)
-    assert engine.prepare({"x": x}, {"y": None}).run(True) == [4]
+    assert engine.prepare({"x": x}, {"y": None}).run(contended=False) == [4]
     with pytest.raises(Unsupported, match="initializer 'w'"):
         engine.prepare({"x": x, "w": x}, {"y": None})
 
@@ -172,12 +173,15 @@ def test_an_initializer_may_be_left_out_but_not_supplied(bench: Bench) -> None:
 @pytest.mark.parametrize("size", [0, 1, 8])
 def test_a_size_below_the_lower_bound_runs(bench: Bench, size: int) -> None:
     engine = bench.load(DOUBLE, bounds={"n": Range(lower=4, upper=8)})
-    assert np.array(engine.prepare({"x": np.ones(size, np.float32)}, {"y": None}).run(True)).shape == (1, size)
+    assert np.array(engine.prepare({"x": np.ones(size, np.float32)}, {"y": None}).run(contended=False)).shape == (
+        1,
+        size,
+    )
 
 
 def test_a_fixed_dimension_reaches_the_compiler(bench: Bench) -> None:
     with pytest.raises(RunFailed):
-        bench.load(DOUBLE, dims={"n": 2}).prepare({"x": np.ones(3, np.float32)}, {"y": None}).run(True)
+        bench.load(DOUBLE, dims={"n": 2}).prepare({"x": np.ones(3, np.float32)}, {"y": None}).run(contended=False)
 
 
 def test_the_precision_is_the_models_own_unless_less_is_asked_for(bench: Bench) -> None:
@@ -212,4 +216,4 @@ def test_a_blob_that_is_no_blob_is_an_invalid_model(bench: Bench) -> None:
     record = bench.compile(DOUBLE)
     (bench.folder / record.main).write_bytes(b"x" * 4096)
     with pytest.raises(InvalidModel):
-        drivers.open_driver(bench.device, Settings()).load(bench.folder, record)
+        loader.open_driver(bench.device, Settings()).load(bench.folder, record)

@@ -31,7 +31,7 @@ def test_the_cpu_driver_imports_neither_onnx_nor_a_plugin():
     code = """
 import sys
 from cotile_proto.v1.model_pb2 import Device
-from cotiled.drivers import open_driver
+from cotiled.drivers.loader import open_driver
 from cotiled.config.settings import Settings
 open_driver(Device(name="ort:cpu", provider="CPUExecutionProvider"), Settings())
 sys.exit([name for name in sys.modules if name == "onnx" or name.startswith("onnxruntime_")] or 0)

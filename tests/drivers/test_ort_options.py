@@ -6,6 +6,7 @@ from cotile_proto.errors import CompileError, InvalidArgument, Unsupported
 from cotile_proto.v1.model_pb2 import CompileOptions, Device, Port, Range, Shape, Signature
 from cotiled.compile import package
 from cotiled.compile.onnx import sizes, validation
+from cotiled.drivers.ort.compiler.validation import check_provider
 from cotiled.drivers.ort.providers.base import Provider
 from cotiled.drivers.ort.providers.openvino import OpenVino
 from cotiled.drivers.ort.providers.qnn import Qnn
@@ -47,7 +48,7 @@ def test_false_is_false():
 )
 def test_an_option_that_cannot_be_honoured_is_refused(target, options, error):
     with pytest.raises(error):
-        validation.check_provider(Sessions(*target, CompileOptions(**options)), sources=1, ship=False)
+        check_provider(Sessions(*target, CompileOptions(**options)), sources=1, ship=False)
 
 
 def test_an_enum_value_from_a_newer_client_is_refused():

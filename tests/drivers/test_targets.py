@@ -5,7 +5,7 @@ import pytest
 
 from cotile_proto.errors import InvalidArgument, NotFound, Unsupported
 from cotile_proto.v1.model_pb2 import CompileOptions, Device
-from cotiled.drivers.common.targets import select, spoils_job
+from cotiled.drivers.common.targets import select, taints_job
 
 
 def device(name, kind, **fields):
@@ -86,9 +86,9 @@ def test_a_malformed_spec_is_refused(spec):
 
 
 def test_only_a_compile_for_named_qualcomm_hardware_spoils_its_job():
-    assert not spoils_job(DEVICES, CompileOptions())
-    assert spoils_job([select("qnn,soc_model=43", DEVICES, compiling=True)], CompileOptions())
-    assert spoils_job([DEVICES[1]], CompileOptions(provider_options={"htp_arch": "73"}))
+    assert not taints_job(DEVICES, CompileOptions())
+    assert taints_job([select("qnn,soc_model=43", DEVICES, compiling=True)], CompileOptions())
+    assert taints_job([DEVICES[1]], CompileOptions(provider_options={"htp_arch": "73"}))
 
 
 def test_selecting_imports_no_vendor_library():

@@ -40,7 +40,7 @@ def in_pool(call, *arguments):
     [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSEGV, "killed by SIGSEGV"), (signal.SIGSTOP, "stopped")],
     ids=["killed", "crashed", "stopped"],
 )
-def test_plain_inference_on_both_roads_sees_only_a_delay_when_the_worker_is(frail, how, logged):
+def test_plain_inference_on_both_transports_sees_only_a_delay_when_the_worker_is(frail, how, logged):
     with Load(frail, lambda client: client.load(models.add(3))) as load:
         load.advance()
         before, pid = frail.status(), frail.worker()

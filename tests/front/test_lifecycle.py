@@ -93,7 +93,7 @@ def test_what_a_child_started_does_not_outlive_the_front_either(start, tmp_path)
 
 def test_sigterm_finishes_the_work_in_flight_and_takes_no_more(start):
     daemon = start()
-    clients = [daemon.connect(transport=road, reconnect=0.2) for road in ("direct", "grpc")]
+    clients = [daemon.connect(transport=transport, reconnect=0.2) for transport in ("direct", "grpc")]
     held = [client.load(models.COUNT) for client in clients]
     gate = clients[0].queue().run(held[0], models.count(models.FOREVER))
     gathered = [client.queue(batched=True) for client in clients]

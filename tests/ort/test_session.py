@@ -47,7 +47,7 @@ def ports(args):
     return [(arg.name, arg.type, arg.shape) for arg in args]
 
 
-def test_importing_cotile_loads_nothing_heavy_on_the_direct_road(daemon):
+def test_importing_cotile_loads_nothing_heavy_on_the_direct_transport(daemon):
     code = (
         "import cotile, sys; cotile.InferenceSession(sys.stdin.buffer.read()); print(*sys.modules); cotile.aio.connect"
     )

@@ -1,4 +1,4 @@
-"""Every kind of value goes there and back, on both roads, and a wrong one gets a clear error."""
+"""Every kind of value goes there and back, on both transports, and a wrong one gets a clear error."""
 
 import ml_dtypes
 import numpy as np

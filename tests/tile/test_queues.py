@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cotiled.tile.scheduling.cost import Cost
 from cotiled.tile.scheduling.queues import Barrier, Batched, Immediate, InOrder, OutOfOrder, Queue
-from cotiled.tile.scheduling.task import Cost, Task
+from cotiled.tile.scheduling.task import Task
 
 
 def unblock(task):
@@ -11,7 +12,7 @@ def unblock(task):
 
 
 def submit(queue):
-    queue.add(task := Task(None, None, 0, Cost()))
+    queue.add(task := Task(None, 0, Cost()))
     return task
 
 

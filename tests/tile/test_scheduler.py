@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cotile_proto.v1.tile_pb2 import HIGH, LOW, NORMAL
+from cotiled.tile.scheduling.cost import Cost
 from cotiled.tile.scheduling.scheduler import OVERDUE, Flow, Scheduler
-from cotiled.tile.scheduling.task import Cost
 
 
 @dataclass(eq=False)
@@ -17,7 +17,7 @@ class Work:
     flow: Flow
     seconds: float = 0.001
     arrived: float = 0.0
-    alone: bool = False
+    exclusive: bool = False
     group: object = None
     share: float = 1.0
     batchable: bool = False
@@ -36,12 +36,12 @@ class Caller:
     priority: int = NORMAL
     pause: float = 0.0001
     begins: float = 0.0
-    alone: bool = False
+    exclusive: bool = False
 
 
-def simulate(callers, lanes=1, widens=False, seconds=10.0):
+def simulate(callers, slots=1, slots_are_cores=False, seconds=10.0):
     """Returns each caller's device time, and the longest that one of its requests waited."""
-    scheduler, flows = Scheduler(lanes, widens), [Flow(caller.priority) for caller in callers]
+    scheduler, flows = Scheduler(slots, slots_are_cores), [Flow(caller.priority) for caller in callers]
     due = [(caller.begins, index) for index, caller in enumerate(callers) for _ in range(caller.depth)]
     used, waited, ends, now = Counter(), Counter(), {}, 0.0
     while now < seconds:
@@ -52,29 +52,29 @@ def simulate(callers, lanes=1, widens=False, seconds=10.0):
             due.append((now + callers[index].pause, index))
         for when, index in [item for item in due if item[0] <= now]:
             due.remove((when, index))
-            scheduler.add(Work(flows[index], callers[index].seconds, now, callers[index].alone), now)
+            scheduler.add(Work(flows[index], callers[index].seconds, now, callers[index].exclusive), now)
         while dispatch := scheduler.take(now):
             work = dispatch.works[0]
             index = flows.index(work.flow)
             waited[index] = max(waited[index], now - work.arrived)
-            ends[dispatch] = now + work.seconds / dispatch.width
-            assert len(ends) <= lanes + (lanes > 1)
-            assert len(ends) == 1 or not any(running.alone for running in ends)
+            ends[dispatch] = now + work.seconds / dispatch.slots
+            assert len(ends) <= slots + (slots > 1)
+            assert len(ends) == 1 or not any(running.exclusive for running in ends)
         again = [scheduler.ask_again] if scheduler.ask_again else []
         now = max(min([*ends.values(), *(when for when, _ in due), *again]), now + 1e-9)
     return [used[index] for index in range(len(callers))], [waited[index] for index in range(len(callers))]
 
 
-@pytest.mark.parametrize(("lanes", "depth"), [(1, 1), (1, 16), (2, 16), (4, 16)])
-def test_callers_whose_requests_differ_tenfold_get_equal_time(lanes, depth):
-    cheap, dear = simulate([Caller(0.002, depth), Caller(0.02, depth)], lanes)[0]
+@pytest.mark.parametrize(("slots", "depth"), [(1, 1), (1, 16), (2, 16), (4, 16)])
+def test_callers_whose_requests_differ_tenfold_get_equal_time(slots, depth):
+    cheap, dear = simulate([Caller(0.002, depth), Caller(0.02, depth)], slots)[0]
     assert cheap == pytest.approx(dear, rel=0.05)
     assert cheap + dear > 9
 
 
-@pytest.mark.parametrize("lanes", [1, 2, 4])
-def test_a_deep_queue_delays_another_caller_by_at_most_one_run(lanes):
-    waited = simulate([Caller(0.05, 64), Caller(0.001, pause=0.013, begins=1)], lanes, widens=lanes > 1)[1]
+@pytest.mark.parametrize("slots", [1, 2, 4])
+def test_a_deep_queue_delays_another_caller_by_at_most_one_run(slots):
+    waited = simulate([Caller(0.05, 64), Caller(0.001, pause=0.013, begins=1)], slots, slots_are_cores=slots > 1)[1]
     assert 0 < waited[1] <= 0.05
 
 
@@ -95,10 +95,10 @@ def started(scheduler, works, now=0.0):
     return list(iter(lambda: scheduler.take(now), None))
 
 
-@pytest.mark.parametrize(("lanes", "starts"), [(1, False), (2, True)])
-def test_high_priority_starts_beside_long_runs_if_the_driver_allows(lanes, starts):
-    scheduler, busy = Scheduler(lanes, False), Flow(NORMAL)
-    assert len(started(scheduler, [Work(busy, 5) for _ in range(4)])) == lanes
+@pytest.mark.parametrize(("slots", "starts"), [(1, False), (2, True)])
+def test_high_priority_starts_beside_long_runs_if_the_driver_allows(slots, starts):
+    scheduler, busy = Scheduler(slots, False), Flow(NORMAL)
+    assert len(started(scheduler, [Work(busy, 5) for _ in range(4)])) == slots
     assert not started(scheduler, [Work(Flow(NORMAL))], 0.01)
     assert bool(started(scheduler, [Work(Flow(HIGH))], 0.02)) == starts
 
@@ -114,36 +114,36 @@ def test_runs_that_go_on_and_on_do_not_shut_others_out():
 def test_a_lone_caller_gets_every_core_and_a_crowd_one_each():
     scheduler = Scheduler(4, True)
     [dispatch] = started(scheduler, [Work(Flow(NORMAL))])
-    assert dispatch.width == 4
+    assert dispatch.slots == 4
     assert not started(scheduler, [Work(Flow(NORMAL)) for _ in range(6)], 0.001)
     scheduler.finish(dispatch, 0.002)
-    assert [dispatch.width for dispatch in started(scheduler, [], 0.002)] == [1] * 4
+    assert [dispatch.slots for dispatch in started(scheduler, [], 0.002)] == [1] * 4
 
 
 def test_a_caller_is_lone_again_soon_after_the_crowd_has_gone():
     scheduler = Scheduler(2, True)
     for dispatch in started(scheduler, [Work(Flow(NORMAL)) for _ in range(2)]):
         scheduler.finish(dispatch, 0.001)
-    assert started(scheduler, [Work(Flow(NORMAL))], 1.0)[0].width == 2
+    assert started(scheduler, [Work(Flow(NORMAL))], 1.0)[0].slots == 2
 
 
-def mergeable(group="a", share=0.1, arrived=0.0):
+def batchable(group="a", share=0.1, arrived=0.0):
     return Work(Flow(NORMAL), group=group, share=share, batchable=True, arrived=arrived)
 
 
 def test_waiting_work_of_one_group_merges_up_to_a_full_turn_and_a_lone_one_goes_at_once():
-    assert len(started(Scheduler(1, False), [mergeable()])) == 1
-    [dispatch] = started(Scheduler(1, False), [mergeable(share=0.25) for _ in range(6)] + [mergeable("b")])
+    assert len(started(Scheduler(1, False), [batchable()])) == 1
+    [dispatch] = started(Scheduler(1, False), [batchable(share=0.25) for _ in range(6)] + [batchable("b")])
     assert [work.group for work in dispatch.works] == ["a"] * 4
 
 
 def test_a_crowd_is_merged_into_a_batch_for_each_lane():
-    assert [len(dispatch.works) for dispatch in started(Scheduler(2, True), [mergeable() for _ in range(8)])] == [4, 4]
+    assert [len(dispatch.works) for dispatch in started(Scheduler(2, True), [batchable() for _ in range(8)])] == [4, 4]
 
 
 def after_a_merged_run(seconds):
     scheduler = Scheduler(2, False)
-    first, _ = started(scheduler, [mergeable() for _ in range(8)])
+    first, _ = started(scheduler, [batchable() for _ in range(8)])
     scheduler.finish(first, seconds)
     return scheduler
 
@@ -151,7 +151,7 @@ def after_a_merged_run(seconds):
 def test_the_callers_of_a_merged_run_merge_again_though_they_come_back_one_by_one():
     scheduler = after_a_merged_run(0.016)
     sizes = [
-        [len(dispatch.works) for dispatch in started(scheduler, [mergeable()], 0.016 + n * 0.0002)] for n in range(4)
+        [len(dispatch.works) for dispatch in started(scheduler, [batchable()], 0.016 + n * 0.0002)] for n in range(4)
     ]
     assert sizes == [[], [], [], [4]]
 
@@ -159,23 +159,23 @@ def test_the_callers_of_a_merged_run_merge_again_though_they_come_back_one_by_on
 @pytest.mark.parametrize(("seconds", "wait"), [(0.0016, 0.0001), (0.16, 0.002)])
 def test_they_are_waited_for_only_briefly(seconds, wait):
     scheduler = after_a_merged_run(seconds)
-    assert not started(scheduler, [mergeable()], seconds)
+    assert not started(scheduler, [batchable()], seconds)
     assert scheduler.ask_again == pytest.approx(seconds + wait)
     assert scheduler.take(scheduler.ask_again)
 
 
 def test_other_work_urgent_work_and_a_full_batch_do_not_wait_for_them():
-    for work in (mergeable("b"), Work(Flow(NORMAL)), Work(Flow(HIGH), group="a", share=0.1), mergeable(share=0.6)):
+    for work in (batchable("b"), Work(Flow(NORMAL)), Work(Flow(HIGH), group="a", share=0.1), batchable(share=0.6)):
         assert started(after_a_merged_run(0.016), [work], 0.016)
 
 
 def test_the_optional_wait_ends_on_time_or_when_the_batch_is_full():
     scheduler = Scheduler(1, False, batch_wait=0.005)
-    assert not started(scheduler, [mergeable(share=0.4)])
+    assert not started(scheduler, [batchable(share=0.4)])
     assert scheduler.ask_again == 0.005
-    assert not started(scheduler, [mergeable(share=0.4, arrived=0.001)], 0.001)
+    assert not started(scheduler, [batchable(share=0.4, arrived=0.001)], 0.001)
     assert len(scheduler.take(0.005).works) == 2
-    assert len(started(Scheduler(1, False, batch_wait=9), [mergeable(share=0.5), mergeable(share=0.5)])) == 1
+    assert len(started(Scheduler(1, False, batch_wait=9), [batchable(share=0.5), batchable(share=0.5)])) == 1
 
 
 def test_removed_work_never_starts():
@@ -194,10 +194,10 @@ CALLERS = st.builds(
     depth=st.integers(1, 6),
     priority=st.sampled_from([HIGH, NORMAL, LOW]),
     pause=st.sampled_from([0.0001, 0.01]),
-    alone=st.booleans(),
+    exclusive=st.booleans(),
 )
 
 
 @given(st.lists(CALLERS, min_size=1, max_size=5), st.integers(1, 4), st.booleans())
-def test_any_mix_keeps_to_the_lanes_and_serves_everyone(callers, lanes, widens):
-    assert all(simulate(callers, lanes, widens, seconds=1.0)[0])
+def test_any_mix_keeps_to_the_lanes_and_serves_everyone(callers, slots, slots_are_cores):
+    assert all(simulate(callers, slots, slots_are_cores, seconds=1.0)[0])

@@ -9,7 +9,8 @@ from cotile_proto.errors import InvalidArgument, LimitExceeded
 from cotile_proto.tensors import dtypes
 from cotile_proto.v1.values_pb2 import BufferView, Tensor
 from cotiled.drivers.base import HostMemory
-from cotiled.tile.memory.allocator import Buffer, View
+from cotiled.tile.memory.buffer import Buffer
+from cotiled.tile.memory.view import View
 
 CAPACITY = 40
 

@@ -83,7 +83,16 @@ class ModelBase:
         self, inputs: Mapping[str, Any], outputs: Iterable[str] | None, keep: Iterable[str], waiter: Waiter
     ) -> dict[str, Any]:
         """Makes a plain run, for the plain, stoppable and asyncio SDKs alike."""
-        handle, spec, policy = self._handle, self._spec(outputs, keep, waiter.timeout), None
+        handle, (asked, spec), policy = self._handle, self._usual, None
+        ordinary = waiter.timeout is None and not keep and not handle.connection.exclusive
+        # A lane knows a repeated run by the identity of its spec.
+        if not (ordinary and spec and spec.model is handle.info and type(outputs) is type(asked) and outputs == asked):
+            exclusive = bool(handle.connection.exclusive)
+            spec = RunSpec(
+                handle.info, names(outputs), names(keep), self._buffer_type, self._priority, waiter.timeout, exclusive
+            )
+            if ordinary and (outputs is None or type(outputs) in (list, tuple)):
+                self._usual = copy.copy(outputs), spec
         while True:
             if not (worker := handle.worker) or worker.calls.lost:
                 worker = await handle.restore(waiter)
@@ -109,20 +118,6 @@ class ModelBase:
         if fault := connection.faults.pop(spec.ticket, None):
             raise fault from None
         return spec._replace(retries=spec.retries + 1, ticket=next(connection.numbers))
-
-    def _spec(self, outputs: Iterable[str] | None, keep: Iterable[str], timeout: float | None) -> RunSpec:
-        """The run's spec: the same object as last time where that will do, since a lane knows a repeat by it."""
-        handle, (asked, spec) = self._handle, self._usual
-        exclusive = handle.connection.exclusive
-        ordinary = timeout is None and not keep and not exclusive
-        if ordinary and spec and spec.model is handle.info and type(outputs) is type(asked) and outputs == asked:
-            return spec
-        spec = RunSpec(
-            handle.info, names(outputs), names(keep), self._buffer_type, self._priority, timeout, bool(exclusive)
-        )
-        if ordinary and (outputs is None or type(outputs) in (list, tuple)):
-            self._usual = copy.copy(outputs), spec
-        return spec
 
 
 class Model(ModelBase):

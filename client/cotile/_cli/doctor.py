@@ -63,7 +63,7 @@ def doctor(address: Address = None, as_json: Json = False) -> None:
 
 
 def _of_daemon(client: cotile.Client, status: dict[str, Any], devices: dict[str, Any]) -> list[Diagnostic]:
-    where = f"cotiled {status['version']} at {client.address}, pid {status['pid']}, by the {client.transport} road"
+    where = f"cotiled {status['version']} at {client.address}, pid {status['pid']}, by the {client.transport} transport"
     found = [Diagnostic("ok", "daemon", where)]
     if status["version"] != __version__:
         fix = "upgrade the older one, and restart the daemon"

@@ -40,7 +40,7 @@ def _deaf_flag(command: list[str]) -> str | None:
 def execute(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
     device: Device = None,
-    batching: Annotated[bool, typer.Option("--batching", help="Let concurrent requests be merged.")] = False,
+    batching: Annotated[bool, typer.Option("--batching", help="Let concurrent requests be batched.")] = False,
     priority: Annotated[str | None, typer.Option(help="low, normal or high.")] = None,
     address: Address = None,
 ) -> None:

@@ -49,7 +49,7 @@ def run(
 def load(
     model: Annotated[Path, typer.Argument(help="A model's file, or a compiled folder.")],
     name: Annotated[str | None, typer.Option(help="Keep it loaded under this name, also after a restart.")] = None,
-    batching: Annotated[bool, typer.Option("--batching", help="Merge its clients' requests.")] = False,
+    batching: Annotated[bool, typer.Option("--batching", help="Batch its clients' requests.")] = False,
     bucket: Annotated[list[str] | None, typer.Option(metavar="NAME=1,4,16", help="Pad a dimension to these.")] = None,
     pad: Annotated[list[str] | None, typer.Option(metavar="INPUT=VALUE", help="Pad an input with this.")] = None,
     bound: Bounds = None,

@@ -36,7 +36,7 @@ def status(address: Address = None, as_json: Json = False) -> None:
             (d["name"], d["worker_pid"], d["clients"], d["usage"]["requests"], d["usage"]["queued"], d["restarts"])
             for d in now["devices"]
         ],
-        ("CLIENT", "PID>", "DEVICE", "ROAD", "REQUESTS>", "BUFFERS>"): [
+        ("CLIENT", "PID>", "DEVICE", "TRANSPORT", "REQUESTS>", "BUFFERS>"): [
             (
                 c["name"],
                 c["pid"],
@@ -47,7 +47,7 @@ def status(address: Address = None, as_json: Json = False) -> None:
             )
             for c in now["clients"]
         ],
-        ("MODEL", "DEVICE", "CLIENTS>", "REQUESTS>", "MERGED>", "NOT MERGED BECAUSE"): [
+        ("MODEL", "DEVICE", "CLIENTS>", "REQUESTS>", "BATCHED>", "NOT BATCHED BECAUSE"): [
             (model_name(m), m["device"], m["clients"], m["usage"]["requests"], m["usage"]["merged"], m["not_merged"])
             for m in now["models"]
         ],

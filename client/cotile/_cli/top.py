@@ -157,6 +157,6 @@ def _handle(entry: Report) -> str:
 
 
 def _short(name: object) -> str:
-    """So that one long name does not squeeze the figures out."""
+    """Cuts a long name, so that it does not squeeze the other columns out."""
     text = printable(str(name))
     return text if len(text) <= 20 else text[:17] + "..."

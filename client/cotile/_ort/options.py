@@ -1,4 +1,4 @@
-"""onnxruntime's option classes: stand-ins for programs without it, and a record of what its own cannot show."""
+"""onnxruntime's option classes: replacements for programs without it, and a record of what its own cannot show."""
 
 import weakref
 from collections.abc import Callable

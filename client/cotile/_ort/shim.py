@@ -1,16 +1,9 @@
 """Under `cotile exec`, this is the module `onnxruntime` in an environment that has only the client."""
 
-from cotile import (
-    ExecutionMode,
-    ExecutionOrder,
-    GraphOptimizationLevel,
-    IOBinding,
-    ModelMetadata,
-    NodeArg,
-    RunOptions,
-    SessionOptions,
-    connect,
-)
+from cotile._api.client import connect
+from cotile._api.metadata import ModelMetadata, NodeArg
+from cotile._ort.binding import IOBinding
+from cotile._ort.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
 from cotile._ort.patch import InferenceSession, get_available_providers, get_device
 
 __all__ = [
@@ -44,4 +37,4 @@ def __getattr__(name: str) -> object:
             for device in client.devices():
                 if version := device["runtime"].get("onnxruntime") or device["runtime"].get("onnxruntime_gpu"):
                     return version
-    raise AttributeError(f"onnxruntime is not installed, and cotile's stand-in has no {name}; pip install onnxruntime")
+    raise AttributeError(f"onnxruntime is not installed, and cotile's shim has no {name}; pip install onnxruntime")

@@ -9,8 +9,9 @@ from pathlib import Path
 from cotile_proto.errors import CompileError, Error, LimitExceeded, StorageError, to_failure
 from cotile_proto.ipc import packets
 from cotile_proto.v1.internal_pb2 import Command, Response
-from cotiled import child, drivers
+from cotiled import child
 from cotiled.config.settings import Settings
+from cotiled.drivers import loader
 from cotiled.logs import log
 
 #: Enough to yield to inference, and not so much that a busy tile starves a compile.
@@ -20,16 +21,16 @@ _FULL = 64 << 10
 
 
 def _carry_out(command: Command, settings: Settings, front: socket.socket) -> Response:
-    """Each kind of job imports its own libraries, which are slow to load."""
+    """Does one job. Each kind imports its own libraries, which are slow to load."""
 
     def progress(stage: str) -> None:
         packets.send(front, Response(id=command.id, progress=stage).SerializeToString())
 
     match command.WhichOneof("kind"):
         case "discover":
-            return Response(devices=drivers.discover(command.discover, settings))
+            return Response(devices=loader.discover(command.discover, settings))
         case "inspect":
-            from cotiled.compile.onnx.inspection import inspect
+            from cotiled.compile.inspection import inspect
 
             return Response(inspection=inspect(command.inspect))
         case "compile":
@@ -46,13 +47,13 @@ def _carry_out(command: Command, settings: Settings, front: socket.socket) -> Re
 
 
 def _check_room(output: str) -> None:
-    """A vendor's library may meet a full disk and say something else, or cut a binary short and say nothing."""
+    """Raises for a full disk. A vendor's library may meet one and say something else, or nothing."""
     disk = os.statvfs(output)
     if disk.f_blocks and (disk.f_bavail if os.geteuid() else disk.f_bfree) * disk.f_frsize < _FULL:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def _explained(error: Exception) -> Error:
+def _client_error(error: Exception) -> Error:
     if isinstance(error, Error):
         return error
     if isinstance(error, MemoryError):
@@ -71,11 +72,11 @@ def main() -> None:
     while True:
         settings = Settings.from_json(command.settings)
         try:
-            report = _carry_out(command, settings, front)
+            response = _carry_out(command, settings, front)
         except Exception as error:
-            report = Response(failure=to_failure(_explained(error)))
-        report.id = command.id
-        packets.send(front, report.SerializeToString())
+            response = Response(failure=to_failure(_client_error(error)))
+        response.id = command.id
+        packets.send(front, response.SerializeToString())
         try:
             command = Command.FromString(packets.receive(front)[0])
         except EOFError:

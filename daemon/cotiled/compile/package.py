@@ -19,18 +19,15 @@ from google.protobuf import json_format
 
 from cotile_proto import blobs
 from cotile_proto.errors import InvalidArgument, InvalidModel, NotFound
-from cotile_proto.layout import MANIFEST, read_manifest
+from cotile_proto.layout import MANIFEST, model_name, read_manifest
 from cotile_proto.text import listed
 from cotile_proto.v1.model_pb2 import Device, Record, Signature
-from cotiled.compile.onnx.signatures import open_dimensions
-from cotiled.drivers.common import folders
+from cotiled import drivers
+from cotiled.drivers.common import folders, reference
 from cotiled.drivers.common.model_file import ModelFile
-from cotiled.drivers.ort.compiler.contexts import model_name
-from cotiled.drivers.ort.sessions import hash_folder
+from cotiled.drivers.common.signatures import open_dimensions
 
 FORMAT = 1
-#: What a provider must be told before it opens a variant.
-_PROVIDER_OPTIONS = {"QNNExecutionProvider": {"backend_type": "htp"}}
 
 
 @dataclass(frozen=True)
@@ -104,7 +101,7 @@ def write(output: Path, targets: Sequence[Device], records: Sequence[Record], mo
 def _body(folder: Path, index: int, target: Device) -> dict[str, Any]:
     """What onnxruntime reads of a variant."""
     info: dict[str, Any] = {"ort": {"model_file": model_name(index)}}
-    if needed := _PROVIDER_OPTIONS.get(target.provider):
+    if needed := drivers.spec_of(target).package_options.get(target.provider):
         info["ort"]["provider_options"] = needed
     body = {"variant_directory": folder.name, "ep": target.provider, "executor_info": info}
     proto = ModelFile.read(folder / model_name(index)).proto
@@ -118,7 +115,7 @@ def _share(output: Path, variant: str, files: Sequence[str]) -> tuple[str, str]:
     """Moves files to the shared asset of their content. Returns its URI and its folder."""
     for file in files:
         (output / variant / file).rename(_made(output / ".asset" / file))
-    uri = hash_folder(output / ".asset")
+    uri = str(reference.ort.ModelPackage.compute_directory_hash(str(output / ".asset")))
     folder = f"shared_assets/{uri.replace(':', '-')}"
     for file in files:
         (output / ".asset" / file).replace(_made(output / folder / file))

@@ -1,22 +1,16 @@
-"""The `cotiled` command."""
+"""The flags of the `cotiled` command."""
 
 import argparse
-import os
-import signal
-import sys
 from functools import partial
 
 from cotile_proto import __version__
-from cotile_proto.errors import Error, InvalidArgument
-from cotile_proto.text import printable
-from cotiled import logs
 from cotiled.config import load
 
 _METAVARS = {"size": "SIZE", "bytes": "SIZE", "seconds": "TIME", "period": "TIME", "count": "N", "percent": "N"}
 _METAVARS |= {"accounts": "USER,@GROUP", "paths": "NAME=PATH,...", "models": "NAME=PATH,...", "address": "HOST:PORT"}
 
 
-def _parser() -> argparse.ArgumentParser:
+def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="cotiled",
         description="Owns the accelerator tiles of this host, and serves them to cotile's clients.",
@@ -36,24 +30,3 @@ def _parser() -> argparse.ArgumentParser:
         else:
             add(metavar="|".join(kind) if isinstance(kind, tuple) else _METAVARS.get(kind, kind.upper()))
     return parser
-
-
-def main() -> None:
-    arguments = _parser().parse_args()
-    read_settings = partial(load.read, vars(arguments), dict(os.environ), arguments.config)
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # Children are spawned.
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    try:
-        settings = read_settings()
-        if arguments.check:
-            sys.stdout.buffer.write(load.show(settings).encode(errors="surrogateescape"))
-        else:
-            signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
-            from cotiled.front.service import serve
-
-            logs.configure(settings, "front")
-            serve(settings, read_settings)
-    except Error as error:
-        print(f"cotiled: {printable(str(error))}", file=sys.stderr)
-        sys.exit(os.EX_CONFIG if isinstance(error, InvalidArgument) else 1)

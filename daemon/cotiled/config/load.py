@@ -17,7 +17,6 @@ from typing import Any
 from cotile_proto import options, paths, text
 from cotile_proto.errors import InvalidArgument
 from cotiled.config.settings import Settings
-from cotiled.store import names
 
 #: The version of the file's format. A file without the key `format` has this one.
 FORMAT = 1
@@ -130,7 +129,8 @@ def _parse(name: str, what: str, value: Any, base: Path) -> Any:
             return {key: _path(what, path, base) for key, path in _table(what, value).items()}
         case "models":
             return {
-                names.checked(key): _model(f"{what}.{key}", model, base) for key, model in _table(what, value).items()
+                options.model_name(key): _model(f"{what}.{key}", model, base)
+                for key, model in _table(what, value).items()
             }
         case "path":
             return _path(what, value, base)

@@ -1,4 +1,4 @@
-"""Every setting, once. Its name here is its TOML key; `configuration` derives the flag and the variable."""
+"""Every setting, once. Its name here is its TOML key; `load` derives the flag and the variable."""
 
 import dataclasses
 import json
@@ -67,8 +67,8 @@ class Settings:
     max_cache: int = _setting(64 * GiB, "bytes", "The compile cache.")
     max_pool: int = _setting(256 * MiB, "size", "Freed device memory that a tile keeps for reuse.")
     max_variants: int = _setting(32, "count", "Shapes of one model loaded on a static-shape device.")
-    max_batch: int = _setting(64, "count", "Rows in a merged run.")
-    batch_wait: float = _setting(0.0, "seconds", "How long a request may wait for others to merge with.")
+    max_batch: int = _setting(64, "count", "Rows in a batch.")
+    batch_wait: float = _setting(0.0, "seconds", "How long a request may wait for a batch to fill.")
     compile_jobs: int = _setting(2, "count", "Compiles at once.", live=False)
     compile_timeout: float = _setting(3600.0, "period", "The time of one compile or load.")
     compile_memory: int = _setting(0, "size", "The memory of one compile; 0 is 3/4 of the host's.")
@@ -95,3 +95,10 @@ class Settings:
     @classmethod
     def from_json(cls, text: str) -> Self:
         return cls(**json.loads(text))
+
+
+class LiveSettings:
+    """The settings in force, which a reload or a change of policy replaces whole."""
+
+    def __init__(self, now: Settings) -> None:
+        self.now = now

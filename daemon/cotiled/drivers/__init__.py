@@ -1,24 +1,37 @@
-"""Drivers, imported by name when they are needed.
+"""The registry of drivers.
 
-A driver is a module or package here with two functions:
+A driver is a folder here, and a name in `NAMES`. The rest of the daemon reaches it through this module and `loader`:
 
-    discover(settings) -> Devices            called in a compile job
-    open_driver(device, settings) -> Driver  called once, in the device's worker
+    __init__.py   SPEC, a DriverSpec                            in the front: no vendor library
+    discovery     discover(settings) -> Devices                 in a compile job
+    compiler      compile_models(units, job) -> Record          in a compile job, if it runs models
+    runtime       open_driver(device, settings) -> Driver       once, in the device's worker
 """
 
 from importlib import import_module
 
 from cotile_proto.v1.model_pb2 import Device
-from cotile_proto.v1.status_pb2 import Devices
-from cotiled.config.settings import Settings
-from cotiled.drivers.base import Driver
+from cotiled.drivers.spec import DriverSpec
+
+NAMES = ("ort", "openvino", "sycl")
+#: The device of a client that names none. A device's name without a driver means this one's driver.
+DEFAULT_DEVICE = "ort:cpu"
 
 
-def discover(driver: str, settings: Settings) -> Devices:
-    found: Devices = import_module(f"{__name__}.{driver}").discover(settings)
+def driver_of(device: str) -> str:
+    return full_name(device).partition(":")[0]
+
+
+def full_name(device: str) -> str:
+    """A device's name in its normal form, DRIVER:DEVICE."""
+    name = device.strip().lower()
+    return name if ":" in name or not name else f"{DEFAULT_DEVICE.partition(':')[0]}:{name}"
+
+
+def spec(driver: str) -> DriverSpec:
+    found: DriverSpec = import_module(f"{__name__}.{driver}").SPEC
     return found
 
 
-def open_driver(device: Device, settings: Settings) -> Driver:
-    driver: Driver = import_module(f"{__name__}.{device.name.partition(':')[0]}").open_driver(device, settings)
-    return driver
+def spec_of(device: Device) -> DriverSpec:
+    return spec(driver_of(device.name))

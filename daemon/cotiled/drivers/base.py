@@ -78,11 +78,11 @@ class Call(ABC):
     """A model bound to particular arrays. It may run many times, one at a time, as their contents change."""
 
     @abstractmethod
-    def run(self, wide: bool) -> list[HostValue]:
-        """Returns the outputs, in the order asked for: on all the tile's cores if `wide`, else on one.
+    def run(self, contended: bool) -> list[HostValue]:
+        """Returns the outputs, in the order asked for. `contended` says that other runs need the other cores.
 
-        An output that was written in place is the very array that was offered. Any other belongs to the
-        caller, and no later run changes it. A wrong offer is no error: the result then comes by itself.
+        An output that was written in place is the very array that was bound. Any other belongs to the
+        caller, and no later run changes it. A wrong binding is no error: the result then comes by itself.
         """
 
     def stop(self) -> None:  # noqa: B027
@@ -90,7 +90,7 @@ class Call(ABC):
 
 
 class Engine(ABC):
-    """A loaded model. Several of its calls may run at once, up to the driver's `lanes`."""
+    """A loaded model. Several of its calls may run at once, up to the driver's `slots`."""
 
     @abstractmethod
     def prepare(self, inputs: Mapping[str, HostValue], outputs: Mapping[str, Array | None]) -> Call:
@@ -140,9 +140,9 @@ class Driver(ABC):
     """One device's context."""
 
     #: How many submissions can usefully run at once. 1 means that two at once are not safe.
-    lanes: int = 1
-    #: The lanes are cores, and a wide run takes them all.
-    widens: bool = False
+    slots: int = 1
+    #: Whether the slots are cores, which an uncontended run takes all of.
+    slots_are_cores: bool = False
 
     def allocate(self, size: int) -> Memory:
         """A block of at least one byte, with any contents. Raises MemoryError if the device has no room."""

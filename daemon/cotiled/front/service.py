@@ -1,4 +1,4 @@
-"""The daemon's life: start, keep watch, reload, stop."""
+"""Puts the front's parts together, and runs the daemon's life: start, keep watch, reload, stop."""
 
 import asyncio
 import dataclasses
@@ -16,121 +16,169 @@ from cotile_proto import __version__, paths
 from cotile_proto.errors import Error
 from cotiled import logs
 from cotiled.config import load
-from cotiled.config.settings import Settings
-from cotiled.front.front import Front
+from cotiled.config.settings import LiveSettings, Settings
+from cotiled.front.kserve.descriptions import Descriptions
+from cotiled.front.kserve.service import InferenceService
+from cotiled.front.kserve.sessions import Callers
+from cotiled.front.lifecycle import Lifecycle
+from cotiled.front.models.compiler import Compiler
+from cotiled.front.models.instances import Instances
+from cotiled.front.models.registry import Registry
+from cotiled.front.models.sources import Sources
 from cotiled.front.monitoring.notify import notify, watchdog_period
+from cotiled.front.monitoring.status import StatusReporter
 from cotiled.front.server import sockets
+from cotiled.front.server.attach import CotileService
+from cotiled.front.server.auth import Authenticator
 from cotiled.front.server.direct import DirectServer
 from cotiled.front.server.grpc import GrpcServer
+from cotiled.front.sessions.daemon_handlers import DaemonHandlers
+from cotiled.front.sessions.handlers import Handlers
+from cotiled.front.sessions.model_handlers import ModelHandlers
+from cotiled.front.sessions.session import Sessions
+from cotiled.front.supervisor.devices import DeviceCatalog
+from cotiled.front.supervisor.jobs import Jobs
+from cotiled.front.supervisor.placement import Placement
 from cotiled.front.tasks import spawn
 from cotiled.logs import log
+from cotiled.store.cache import CompileCache
+from cotiled.store.models import ModelStore
 
 _TICK = 0.5
 
 
 def serve(settings: Settings, read_settings: Callable[[], Settings]) -> None:
+    async def run() -> None:
+        await Service(settings, read_settings).run()
+
     os.umask(0o077)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Whoever started us may have blocked some.
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     with sockets.claimed(settings):
-        uvloop.run(Service(settings, read_settings).run())
+        uvloop.run(run())
 
 
 class Service:
-    def __init__(self, settings: Settings, read_settings: Callable[[], Settings]) -> None:
-        #: As last read, without what `cotile policy` has changed since.
-        self._read, self._read_settings = settings, read_settings
+    def __init__(self, first: Settings, read_settings: Callable[[], Settings]) -> None:
+        #: The settings as last read, without what `cotile policy` has changed since.
+        self._read, self._read_settings = first, read_settings
         self._grace: asyncio.Timeout | None = None
+        self._settings = settings = LiveSettings(first)
+        self._lifecycle = lifecycle = Lifecycle()
+        self._store, self._cache = ModelStore(Path(first.state_dir)), CompileCache(Path(first.cache_dir))
+
+        self._jobs = jobs = Jobs(settings)
+        devices, sources = DeviceCatalog(first, jobs), Sources(self._store, jobs)
+        compiler = Compiler(settings, self._cache, sources, jobs)
+        self._instances = instances = Instances(settings, compiler, sources)
+        self._placement = placement = Placement(settings, devices, instances)
+        self._registry = registry = Registry(settings, sources, instances, placement)
+        self._sessions = sessions = Sessions(settings, placement, instances)
+        self._reporter = StatusReporter(
+            settings, lifecycle, devices, placement, jobs, instances, registry, compiler.totals, sessions.all
+        )
+        self._handlers = Handlers(
+            lifecycle,
+            placement,
+            registry,
+            ModelHandlers(settings, devices, placement, sources, compiler, instances, registry),
+            DaemonHandlers(settings, lifecycle, devices, placement, self._cache, self._reporter),
+        )
+        self._auth = Authenticator(settings, sessions)
+        callers = Callers(settings, sessions, placement, registry)
+        descriptions = Descriptions(lifecycle, registry, instances.quarantine)
+        self._grpc = GrpcServer(
+            first,
+            [
+                CotileService(settings, self._auth, sessions, self._handlers),
+                InferenceService(settings, lifecycle, self._auth, callers, descriptions),
+            ],
+        )
 
     async def run(self) -> None:
         settings, loop = self._read, asyncio.get_running_loop()
-        self._front = front = Front(settings)
-        loop.add_signal_handler(signal.SIGTERM, front.stopping.set)
+        loop.add_signal_handler(signal.SIGTERM, self._lifecycle.stopping.set)
         loop.add_signal_handler(signal.SIGINT, self._interrupt)
         for folder in {settings.cache_dir, settings.state_dir}:
             try:
                 Path(folder).mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 log.error("a folder cannot be made, so no model can be loaded", folder=folder, error=error.strerror)
-        front.sources.store.blob_dir.sweep()
-        front.compiler.cache.blob_dir.sweep()
+        self._store.blob_dir.sweep()
+        self._cache.blob_dir.sweep()
         if settings.metrics_listen:
             from cotiled.front.monitoring.metrics import serve_metrics
 
-            serve_metrics(front)
-        self._grpc = GrpcServer(front)
-        front.names.restore()  # Before anyone can ask for one of them.
+            serve_metrics(settings.metrics_listen, self._reporter.status)
+        self._registry.restore()  # Before anyone can ask for one of the names.
         loop.add_signal_handler(signal.SIGHUP, self._reload)
         # The direct socket comes first: a client that finds only the gRPC one takes it for forwarded.
-        self._direct = DirectServer(front, paths.direct_socket(settings.socket))
+        direct = DirectServer(
+            paths.direct_socket(settings.socket), self._sessions, self._handlers, settings.max_message
+        )
         await self._grpc.start()
         sockets.open_up(settings)
         notify("READY=1", "STATUS=Serving")
-        log.info(
-            "serving",
-            socket=settings.socket,
-            version=__version__,
-            lts=settings.lts,
-            sync_each_submission=settings.sync_each_submission,
-        )
+        policies = {"lts": settings.lts, "sync_each_submission": settings.sync_each_submission}
+        log.info("serving", socket=settings.socket, version=__version__, **policies)
         watching = spawn(self._keep_watch())
-        await front.stopping.wait()
+        await self._lifecycle.stopping.wait()
+        direct.stop_accepting()
         await self._stop()
         watching.cancel()
 
     async def _keep_watch(self) -> None:
-        front, period = self._front, watchdog_period()
+        period, sessions, stopping = watchdog_period(), self._sessions, self._lifecycle.stopping
         now = last_busy = time.monotonic()
         told = ""
         while True:
             await asyncio.sleep(min(_TICK, period or _TICK))
             before, now = now, time.monotonic()
             with suppress(OSError):  # These read /proc. Being out of descriptors for a moment must not end the watch.
-                for worker in front.placement.workers.values():
+                for worker in self._placement.workers.values():
                     if now - before > 2 * _TICK:
                         worker.excuse_silence(now)
                     worker.watch(now)
-                front.instances.unload_idle(now)
+                self._instances.unload_idle(now)
             if period:
                 notify("WATCHDOG=1")
-            state = f"STATUS=Serving {len(front.clients.by_key)} clients and {len(front.instances.all)} models"
-            if state != told and not front.stopping.is_set():
+            state = f"STATUS=Serving {len(sessions.by_key)} clients and {len(self._instances.all)} models"
+            if state != told and not stopping.is_set():
                 notify(told := state)
-            if front.clients.by_key or front.names.all or front.names.arriving:
+            if sessions.by_key or self._registry.all or self._registry.arriving:
                 last_busy = now
-            elif 0 < front.settings.idle_exit < now - max(last_busy, front.clients.last_came):
-                front.stopping.set()
+            elif 0 < self._settings.now.idle_exit < now - max(last_busy, sessions.last_came):
+                stopping.set()
 
     def _interrupt(self) -> None:
-        """A second Ctrl-C waits neither for stop_notice nor for the work in flight."""
-        self._front.stopping.set()
+        """Stops at Ctrl-C. A second one waits neither for stop_notice nor for the work in flight."""
+        self._lifecycle.stopping.set()
         if self._grace:
             with suppress(RuntimeError):  # The wait is over.
                 self._grace.reschedule(0)
 
     def _reload(self) -> None:
-        front = self._front
-        if front.stopping.is_set():
+        if self._lifecycle.stopping.is_set():
             return
         notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
         try:
             read = self._read_settings()
             changed = [name for name in load.FIELDS if getattr(read, name) != getattr(self._read, name)]
             live = {name: getattr(read, name) for name in changed if load.FIELDS[name].metadata["live"]}
-            settings = load.consistent(dataclasses.replace(front.settings, **live))
-            front.placement.check_alone(settings)
+            settings = load.consistent(dataclasses.replace(self._settings.now, **live))
+            self._placement.check_no_conflicts(settings)
         except Error as error:
             log.error("the configuration was not reloaded; the old one stays", error=str(error))
         else:
-            front.settings, self._read = settings, dataclasses.replace(self._read, **live)
+            self._settings.now, self._read = settings, dataclasses.replace(self._read, **live)
             logs.configure(settings, "front")
-            self._grpc.auth.read_token()
-            for worker in front.placement.workers.values():
+            self._auth.read_token()
+            for worker in self._placement.workers.values():
                 worker.configure()
-            front.instances.end_quarantine()
-            front.names.configure()
+            self._instances.quarantine.clear()
+            self._registry.configure()
             if fixed := [name for name in changed if name not in live]:
                 log.warning("these settings change only at a restart", settings=fixed)
             log.info("reloaded", applied=list(live))
@@ -138,29 +186,27 @@ class Service:
 
     async def _stop(self) -> None:
         """Takes no new work, lets what is in flight finish within stop_timeout, and leaves no child behind."""
-        front, grpc = self._front, self._grpc
+        settings, grpc, workers = self._settings.now, self._grpc, self._placement.workers.values()
         notify("STOPPING=1", "STATUS=Finishing the work in flight")
         log.info("stopping")
-        self._direct.stop_accepting()
-        patience = front.settings.stop_timeout
+        grace = settings.stop_timeout
         try:
             async with asyncio.timeout(None) as self._grace:
-                await grpc.give_notice()
+                await grpc.give_notice(settings.stop_notice)
         except TimeoutError:
-            patience = 0
-        closing = spawn(grpc.server.stop(front.settings.stop_timeout + 10))
-        workers = front.placement.workers.values()
+            grace = 0
+        closing = spawn(grpc.server.stop(settings.stop_timeout + 10))
         try:
-            async with asyncio.timeout(patience) as self._grace:
-                while front.in_flight:
+            async with asyncio.timeout(grace) as self._grace:
+                while self._lifecycle.in_flight:
                     await asyncio.sleep(0.01)
-                for arriving in front.names.arriving.values():
+                for arriving in self._registry.arriving.values():
                     arriving.cancel()
                 await asyncio.gather(*(worker.close(drain=True) for worker in workers))
         except TimeoutError:
             log.warning("work in flight is abandoned")
             await asyncio.gather(*(worker.close(drain=False) for worker in workers))
-        jobs = list(front.jobs.children)
+        jobs = list(self._jobs.processes)
         for job in jobs:
             job.kill()
         await grpc.end_streams()

@@ -181,7 +181,7 @@ class BlobDir:
             return True
         entries = self.listing()
         self._size, self._counted = sum(entry.size for entry in entries), time.monotonic()
-        # Where even an empty shelf would be too full, nothing is thrown away in the attempt.
+        # Where even an empty directory would be too full, nothing is thrown away in the attempt.
         for entry in entries:
             if self._size > limit >= 0:
                 self.remove(entry.key)

@@ -2,26 +2,18 @@
 
 import json
 import os
-import re
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
 from google.protobuf import json_format
 
-from cotile_proto.errors import InvalidArgument
+from cotile_proto.options import model_name
 from cotile_proto.v1.service_pb2 import LoadRequest
 from cotiled.logs import log
 from cotiled.store.blob_dir import writing
 
 FORMAT = 1
-_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
-
-
-def checked(name: str) -> str:
-    if not _NAME.fullmatch(name):
-        raise InvalidArgument(f"{name[:200]!r} is no model name: use up to 128 letters, digits, '_', '.' and '-'")
-    return name
 
 
 class NameFiles:
@@ -39,13 +31,13 @@ class NameFiles:
                     json.dump(content, file, indent=2)
                     file.flush()
                     os.fsync(file.fileno())
-                draft.replace(self._folder / f"{checked(request.name)}.json")
+                draft.replace(self._folder / f"{model_name(request.name)}.json")
             finally:
                 draft.unlink(missing_ok=True)
 
     def remove(self, name: str) -> None:
         with writing("list of named models"):
-            (self._folder / f"{checked(name)}.json").unlink(missing_ok=True)
+            (self._folder / f"{model_name(name)}.json").unlink(missing_ok=True)
 
     def read(self) -> Iterator[tuple[str, LoadRequest]]:
         """Each name's device and request. A file that cannot be read is left as it is."""

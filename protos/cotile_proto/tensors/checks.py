@@ -102,12 +102,12 @@ def view_span(shape: Shape, strides: Sequence[int], offset: int, capacity: int) 
 
 
 def check_launch(kernel: Kernel, launch: Launch) -> None:
-    name, wide, required = kernel.name, list(launch.global_range), list(kernel.required_local)
-    local = list(launch.local_range) or required[: len(wide)]
-    if not 1 <= len(wide) <= 3 or 0 in wide or math.prod(wide) >= 2**63:
-        raise InvalidArgument(f"the global range is {wide}, expected 1 to 3 positive sizes")
-    if local and (len(local) != len(wide) or 0 in local or any(w % n for w, n in zip(wide, local, strict=True))):
-        raise InvalidArgument(f"the local range {local} must divide the global range {wide} in each dimension")
+    name, whole, required = kernel.name, list(launch.global_range), list(kernel.required_local)
+    local = list(launch.local_range) or required[: len(whole)]
+    if not 1 <= len(whole) <= 3 or 0 in whole or math.prod(whole) >= 2**63:
+        raise InvalidArgument(f"the global range is {whole}, expected 1 to 3 positive sizes")
+    if local and (len(local) != len(whole) or 0 in local or any(w % n for w, n in zip(whole, local, strict=True))):
+        raise InvalidArgument(f"the local range {local} must divide the global range {whole} in each dimension")
     if required and [*local, 1, 1, 1][:3] != [*required, 1, 1][:3]:
         raise InvalidArgument(f"kernel {name!r} requires the local range {required}, and got {local or None}")
     if len(launch.arguments) != len(kernel.parameters):

@@ -76,6 +76,7 @@ class Device(_message.Message):
     RUNTIME_FIELD_NUMBER: _builtins.int
     SELECTOR_FIELD_NUMBER: _builtins.int
     CORES_FIELD_NUMBER: _builtins.int
+    CAPABILITIES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """DRIVER:DEVICE, such as "ort:cpu" or "sycl:gpu.0"."""
     type: _builtins.str
@@ -107,6 +108,10 @@ class Device(_message.Message):
     def cores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The host cores of a CPU tile; none means all that the daemon may use."""
 
+    @_builtins.property
+    def capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What it can do, among "models" and "kernels"."""
+
     def __init__(
         self,
         *,
@@ -123,10 +128,11 @@ class Device(_message.Message):
         runtime: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         selector: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         cores: _abc.Iterable[_builtins.int] | None = ...,
+        capabilities: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "description", b"description", "device_id", b"device_id", "location", b"location", "name", b"name", "npu_platform", b"npu_platform", "provider", b"provider", "runtime", b"runtime", "selector", b"selector", "target", b"target", "type", b"type", "vendor_id", b"vendor_id", "virtual", b"virtual"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities", "cores", b"cores", "description", b"description", "device_id", b"device_id", "location", b"location", "name", b"name", "npu_platform", b"npu_platform", "provider", b"provider", "runtime", b"runtime", "selector", b"selector", "target", b"target", "type", b"type", "vendor_id", b"vendor_id", "virtual", b"virtual"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -485,7 +491,7 @@ class Signature(_message.Message):
     METADATA_FIELD_NUMBER: _builtins.int
     UNMERGEABLE_FIELD_NUMBER: _builtins.int
     unmergeable: _builtins.str
-    """Why requests cannot be merged along their first axis; empty if nothing speaks against it."""
+    """Why requests cannot be batched along their first axis; empty if nothing speaks against it."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Port]: ...
     @_builtins.property

@@ -25,7 +25,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Request(_message.Message):
-    """Both roads carry this. On the direct channel it is one packet; see cotile_proto/packets.py."""
+    """Both transports carry this. On the direct channel it is one packet; see cotile_proto/ipc/packets.py."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -607,7 +607,7 @@ class Serving(_message.Message):
     BUCKETS_FIELD_NUMBER: _builtins.int
     PAD_VALUES_FIELD_NUMBER: _builtins.int
     batching: _builtins.bool
-    """Merge this client's requests with those of others that asked for it."""
+    """Batch this client's requests with those of others that asked for it."""
     @_builtins.property
     def buckets(self) -> _containers.MessageMap[_builtins.str, Global___Serving.Sizes]:
         """Pad a named dimension up to the next of these sizes."""

@@ -61,7 +61,7 @@ class Usage(_message.Message):
     queued: _builtins.int
     """Accepted and unfinished now."""
     merged: _builtins.int
-    """Requests that ran merged with others."""
+    """Requests that ran in a batch."""
     def __init__(
         self,
         *,
@@ -214,7 +214,7 @@ Global___ClientStatus: _TypeAlias = ClientStatus  # noqa: Y015
 
 @_typing.final
 class ModelStatus(_message.Message):
-    """One loaded copy."""
+    """One model instance."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -237,7 +237,7 @@ class ModelStatus(_message.Message):
     variants: _builtins.int
     """Shapes loaded, on a static-shape device."""
     not_merged: _builtins.str
-    """Why its requests are not merged, if they are not."""
+    """Why its requests are not batched, if they are not."""
     precision: _builtins.str
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...

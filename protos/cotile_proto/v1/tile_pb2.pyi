@@ -62,8 +62,8 @@ class Submission(_message.Message):
     alone: _builtins.bool
     """Run with nothing else on the tile, as under the sync-each-submission policy."""
     retries: _builtins.int
-    """How many workers were lost with this request in flight. A retry runs alone, so that a fault
-    can be laid at its door.
+    """How many workers were lost with this request in flight. A retry runs in isolation, so that
+    a fault can be attributed to it.
     """
     ticket: _builtins.int
     """Names the retry in TileOpened.culprit."""

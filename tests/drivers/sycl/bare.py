@@ -7,16 +7,16 @@ import numpy as np
 
 from cotile_proto.v1.internal_pb2 import BuildProgram, Staged
 from cotile_proto.v1.model_pb2 import Record
-from cotiled import drivers
 from cotiled.compile.kernels.build import build_program
 from cotiled.config.settings import Settings
+from cotiled.drivers import loader
 from cotiled.drivers.base import Array, Driver, Memory, Program
 
 
 def open_cpu() -> Driver:
     settings = Settings()
-    [cpu] = (device for device in drivers.discover("sycl", settings).devices if device.name == "sycl:cpu")
-    return drivers.open_driver(cpu, settings)
+    [cpu] = (device for device in loader.discover("sycl", settings).devices if device.name == "sycl:cpu")
+    return loader.open_driver(cpu, settings)
 
 
 def build(folder: Path, source: str | bytes, options: str = "", **settings: object) -> Record:

@@ -187,7 +187,11 @@ class DirectWorker(WorkerConnection):
         self._arenas = ArenaPool(calls, self._lanes.__len__)
 
     async def run(self, spec: RunSpec, inputs: Mapping[str, Any], waiter: Waiter) -> dict[str, Any]:
-        lane = (not self._callers.waiting and self._idle_lane()) or await self._callers.take(self._any_lane, waiter)
+        try:
+            lane = None if self._callers.waiting else self._idle.pop()
+        except IndexError:
+            lane = None
+        lane = lane or await self._callers.take(self._any_lane, waiter)
         try:
             if not lane.connected:
                 await lane.connect(waiter)

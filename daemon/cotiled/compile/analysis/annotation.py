@@ -1,4 +1,4 @@
-"""What a model's graph tells before any run: its outputs' shapes, and whether requests can be merged."""
+"""What a model's graph tells before any run: its outputs' shapes, and whether requests can be batched."""
 
 import signal
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ class _OutOfTime(BaseException):
 def annotate(signature: Signature, model_path: Path) -> None:
     """Fills in the outputs' predictions and `unmergeable`. It must be called on the main thread.
 
-    It never fails: a model that defeats it, or takes too long, runs with no predictions and unmerged.
+    It never fails: a model that defeats it, or takes too long, runs with no predictions and unbatched.
     """
     obstacle = batchability.obstacle_in_ports(signature)
     signature.unmergeable = obstacle or "its graph could not be analysed"

@@ -1,4 +1,4 @@
-"""Whether a model keeps the rows of a batch apart, so that requests can be merged along their first axis.
+"""Whether a model keeps the rows of a batch apart, so that requests can be batched along their first axis.
 
 The proof goes node by node. A value is one of three kinds:
 

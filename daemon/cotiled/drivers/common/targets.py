@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from cotile_proto.errors import InvalidArgument, NotFound, Unsupported
 from cotile_proto.text import listed
 from cotile_proto.v1.model_pb2 import CompileOptions, Device
+from cotiled import drivers
 
 _TYPES = ("cpu", "gpu", "npu")
 _FILTERS = ("type", "id", "npu_platform")
-#: The keys that aim a provider's compiler at other hardware than it runs on.
-_CROSS_COMPILING = {"QNNExecutionProvider": ("htp_arch", "soc_model")}
-_KEYS = (*_FILTERS, *(key for keys in _CROSS_COMPILING.values() for key in keys))
+_KEYS = (
+    *_FILTERS,
+    *(key for name in drivers.NAMES for keys in drivers.spec(name).cross_compiling.values() for key in keys),
+)
 
 
 def select(spec: str, devices: Sequence[Device], *, compiling: bool) -> Device:
@@ -57,7 +59,7 @@ def select(spec: str, devices: Sequence[Device], *, compiling: bool) -> Device:
     return _aimed(found[0], {key: value for key, value in keys.items() if key not in _FILTERS})
 
 
-def spoils_job(targets: Sequence[Device], options: CompileOptions) -> bool:
+def taints_job(targets: Sequence[Device], options: CompileOptions) -> bool:
     """Whether the process that compiled for these must be replaced before it takes another job.
 
     QNN's library remembers the hardware that it last compiled for, and takes it for its default.
@@ -65,8 +67,12 @@ def spoils_job(targets: Sequence[Device], options: CompileOptions) -> bool:
     return any(
         key in target.selector or key in options.provider_options
         for target in targets
-        for key in _CROSS_COMPILING.get(target.provider, ())
+        for key in _cross_compiling(target)
     )
+
+
+def _cross_compiling(device: Device) -> Sequence[str]:
+    return drivers.spec_of(device).cross_compiling.get(device.provider, ())
 
 
 def _parse(spec: str) -> tuple[str, dict[str, str]]:
@@ -82,7 +88,7 @@ def _parse(spec: str) -> tuple[str, dict[str, str]]:
         keys[key] = value
     if keys.get("type", "cpu") not in _TYPES:
         raise InvalidArgument(f"type: {keys['type']!r} is not one of {listed(_TYPES)}")
-    return name if ":" in name else f"ort:{name}", keys
+    return drivers.full_name(name), keys
 
 
 def _ids(text: str) -> list[int]:
@@ -95,7 +101,7 @@ def _aimed(device: Device, keys: dict[str, str]) -> Device:
     aimed = Device()
     aimed.CopyFrom(device)
     for key, value in sorted(keys.items()):
-        if key not in _CROSS_COMPILING.get(device.provider, ()):
+        if key not in _cross_compiling(device):
             raise InvalidArgument(f"{device.name} has no {key}; leave it out")
         if not re.fullmatch(r"[0-9]{1,9}", value):
             raise InvalidArgument(f"{key}: {value!r} is not a whole number")

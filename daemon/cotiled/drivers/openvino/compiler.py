@@ -1,5 +1,6 @@
 """Compiles an ONNX model to a blob for the `openvino` driver."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from cotile_proto.layout import MODEL
 from cotile_proto.text import listed
 from cotile_proto.v1.model_pb2 import CompileOptions, Device, Placement, Record
 from cotiled.drivers.common import folders
+from cotiled.drivers.common.job import Job, Unit
 from cotiled.drivers.common.model_file import ModelFile
 from cotiled.drivers.openvino import library
 
@@ -19,8 +21,14 @@ _CAPABILITIES = {"f32": "FP32", "f16": "FP16", "bf16": "BF16"}
 _Extent = tuple[int, int]
 
 
-def ship(model_path: Path, target: Device, options: CompileOptions, output: Path) -> Record:
-    """A CPU's blob fits only that CPU, so what ships is the model itself, once it is known to compile."""
+def compile_models(units: Sequence[Unit], job: Job) -> Record:
+    if len(units) > 1:
+        raise Unsupported(f"{job.target.name} cannot share weights among models; compile them one at a time")
+    return (_ship if job.ship else compile_blob)(units[0].model.path, job.target, job.options, job.output)
+
+
+def _ship(model_path: Path, target: Device, options: CompileOptions, output: Path) -> Record:
+    """Ships the model itself, once it is known to compile. A CPU's blob fits only that CPU."""
     if target.type != "cpu":
         raise Unsupported(
             f"a blob for {target.name} stays in the cache: just load the model. "
@@ -46,7 +54,7 @@ def ship(model_path: Path, target: Device, options: CompileOptions, output: Path
 
 
 def compile_blob(model_path: Path, target: Device, options: CompileOptions, output: Path) -> Record:
-    """The caller checks that the dimensions which the options name exist, and completes the record."""
+    """Writes the model's blob. The caller checks that the options' dimensions exist, and completes the record."""
     _check_options(options, target)
     source = ModelFile.read(model_path)
     if source.proto is None or source.contexts:
@@ -147,7 +155,7 @@ def _extents(value: ValueInfoProto, options: CompileOptions, target: Device) -> 
 
 def _read(path: Path, extents: dict[str, list[_Extent]], ports: list[ValueInfoProto]) -> Any:
     """Through the ONNX front end alone: left to choose, OpenVINO would try its other parsers on the file."""
-    ov = library.library()
+    ov = library.module()
     frontend = ov.frontend.FrontEndManager().load_by_framework("onnx")
     model = frontend.convert(frontend.load(str(path)))
     shapes = (ov.PartialShape([ov.Dimension(*extent) for extent in dims]) for dims in extents.values())

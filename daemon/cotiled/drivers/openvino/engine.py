@@ -25,29 +25,32 @@ class _Port(NamedTuple):
 
 
 class OpenVinoEngine(Engine):
-    """`open_model(wide)` imports the model. With `widens`, a narrow one joins the wide when first needed."""
+    """`open_model(contended)` imports the model.
 
-    def __init__(self, open_model: Callable[[bool], Any], *, widens: bool) -> None:
-        self._wide = open_model(True)
-        self._narrow = None if widens else self._wide
+    With `has_streams`, contended runs get a second import, with a stream for each core, when first needed.
+    """
+
+    def __init__(self, open_model: Callable[[bool], Any], *, has_streams: bool) -> None:
+        self._model = open_model(False)
+        self._streamed = None if has_streams else self._model
         self._opening = threading.Lock()
-        #: Requests that were offered no place for an output, wide and narrow. Making one can wait for a whole run.
+        #: Requests with no output bound, for contended runs and others. Making one can wait for a whole run.
         self.spare: dict[bool, list[Any]] = {True: [], False: []}
-        self.inputs, self.outputs = _ports(self._wide.inputs), _ports(self._wide.outputs)
+        self.inputs, self.outputs = _ports(self._model.inputs), _ports(self._model.outputs)
         #: On the CPU there is no context to lose, whatever a node's name in a message may say.
-        self.remote = self._wide.get_property("EXECUTION_DEVICES") != ["CPU"]
+        self.remote = self._model.get_property("EXECUTION_DEVICES") != ["CPU"]
         # Attributes go in this order, so the blob that this holds outlives the models.
         self._open_model = open_model
 
-    def request(self, wide: bool) -> Any:
+    def request(self, contended: bool) -> Any:
         with suppress(IndexError):
-            return self.spare[wide].pop()
-        if wide:
-            return self._wide.create_infer_request()
+            return self.spare[contended].pop()
+        if not contended:
+            return self._model.create_infer_request()
         with self._opening:
-            if self._narrow is None:
-                self._narrow = self._open_model(False)
-        return self._narrow.create_infer_request()
+            if self._streamed is None:
+                self._streamed = self._open_model(True)
+        return self._streamed.create_infer_request()
 
     def prepare(self, inputs: Mapping[str, HostValue], outputs: Mapping[str, Array | None]) -> Call:
         arrays = {}
@@ -67,12 +70,12 @@ class _OpenVinoCall(Call):
     ) -> None:
         self._requests: dict[bool, Any] = {}
         self._engine, self._inputs = engine, inputs
-        self._outputs = [(engine.outputs[name], offer) for name, offer in outputs.items()]
-        self._offers = {
-            port.position: offer
-            for name, (port, offer) in zip(outputs, self._outputs, strict=True)
-            if offer is not None and port.kind.bits >= 8 and offer.dtype.name == port.kind.numpy
-            if name not in inputs  # OpenVINO would take that offer for the input, too.
+        self._outputs = [(engine.outputs[name], target) for name, target in outputs.items()]
+        self._targets = {
+            port.position: target
+            for name, (port, target) in zip(outputs, self._outputs, strict=True)
+            if target is not None and port.kind.bits >= 8 and target.dtype.name == port.kind.numpy
+            if name not in inputs  # OpenVINO would take that target for the input, too.
         }
         self._packed = [name for name in inputs if engine.inputs[name].kind.bits < 8]
         self._narrowed = [name for name, array in inputs.items() if array.size and array.dtype.name in _NARROWED]
@@ -83,7 +86,7 @@ class _OpenVinoCall(Call):
         for request in list(self._requests.values()):
             request.cancel()
 
-    def run(self, wide: bool) -> list[HostValue]:
+    def run(self, contended: bool) -> list[HostValue]:
         for name in self._narrowed:
             array = self._inputs[name]
             if not -(2**31) <= int(array.min()) <= int(array.max()) < 2**31:
@@ -91,44 +94,44 @@ class _OpenVinoCall(Call):
                     f"input {name!r} has a value beyond 32 bits, which OpenVINO would cut short; use an ort device"
                 )
         try:
-            if self._offers:
+            if self._targets:
                 with suppress(RuntimeError):
-                    return self._infer(wide)
-                # Either the request is bad, and fails again, or an offer did not fit.
-                self._offers, self._requests = {}, {}
-            return self._infer(wide)
+                    return self._infer(contended)
+                # Either the request is bad, and fails again, or a target did not fit.
+                self._targets, self._requests = {}, {}
+            return self._infer(contended)
         except RuntimeError as error:
             raise self._translate(error) from None
 
-    def _infer(self, wide: bool) -> list[HostValue]:
-        request = self._requests.get(wide) or self._bind(wide)
+    def _infer(self, contended: bool) -> list[HostValue]:
+        request = self._requests.get(contended) or self._bind(contended)
         for name in self._packed:
             request.set_input_tensor(self._engine.inputs[name].position, _tensor(self._inputs[name]))
         if self._stopped:
             raise Cancelled("the run was stopped")
-        if wide:
+        if not contended:
             request.infer(share_outputs=True)
         else:  # `infer` ties each calling thread to one stream, so two runs could queue on it while another idles.
             request.start_async()
             request.wait()
         results: list[HostValue] = []
-        for (position, kind), offer in self._outputs:
+        for (position, kind), target in self._outputs:
             tensor = request.get_output_tensor(position)
-            fits = offer is not None and offer is self._offers.get(position) and offer.shape == tensor.data.shape
-            results.append(offer if fits else _array(tensor, kind))
-        if not self._offers:
-            del self._requests[wide]  # First, so that a `stop` that has seen it is seen here.
+            fits = target is not None and target is self._targets.get(position) and target.shape == tensor.data.shape
+            results.append(target if fits else _array(tensor, kind))
+        if not self._targets:
+            del self._requests[contended]  # First, so that a `stop` that has seen it is seen here.
             if not self._stopped:
-                self._engine.spare[wide].append(request)
+                self._engine.spare[contended].append(request)
         return results
 
-    def _bind(self, wide: bool) -> Any:
-        request = self._engine.request(wide)
+    def _bind(self, contended: bool) -> Any:
+        request = self._engine.request(contended)
         for name, array in self._inputs.items():
             request.set_input_tensor(self._engine.inputs[name].position, _tensor(array))
-        for position, offer in self._offers.items():
-            request.set_output_tensor(position, _tensor(offer))
-        self._requests[wide] = request
+        for position, target in self._targets.items():
+            request.set_output_tensor(position, _tensor(target))
+        self._requests[contended] = request
         return request
 
     def _translate(self, error: RuntimeError) -> Error:
@@ -146,7 +149,7 @@ def _ports(ports: list[Any]) -> dict[str, _Port]:
 
 def _tensor(array: Array) -> Any:
     """The array's own memory; or a packed copy, low bits first, of elements narrower than a byte."""
-    ov, kind = library.library(), dtypes.from_numpy(array.dtype)
+    ov, kind = library.module(), dtypes.from_numpy(array.dtype)
     data = array.reshape(-1).view(np.uint8)
     if kind.bits < 8:
         bits = np.unpackbits(data[:, None], axis=1, count=kind.bits, bitorder="little")

@@ -43,7 +43,7 @@ _NOISE = re.compile(r"(?:Exception from|Check '.*' failed at) \S+:\d+:")
 
 
 @functools.cache
-def library() -> Any:
+def module() -> Any:
     """Raises ImportError where OpenVINO is not installed."""
     # Importing the model converter, as `import openvino` does, sends a telemetry event.
     sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
@@ -54,11 +54,11 @@ def library() -> Any:
 
 @functools.cache
 def core() -> Any:
-    return library().Core()
+    return module().Core()
 
 
 def element_type(number: int) -> Any:
-    return getattr(library().Type, TYPE_NAMES[number])
+    return getattr(module().Type, TYPE_NAMES[number])
 
 
 def properties(device: Device, options: CompileOptions, precision: str) -> dict[str, str]:

@@ -1,10 +1,13 @@
-"""The onnxruntime driver. Import this before onnxruntime itself: it turns the telemetry off."""
+"""The onnxruntime driver: its CPU provider, the providers built into it, and plugin providers."""
 
-from cotiled.drivers.common import installation
+from cotiled.drivers.ort import cpu
+from cotiled.drivers.spec import DriverSpec, Extra
 
-installation.import_runtime()
-
-from cotiled.drivers.ort.providers import discover  # noqa: E402
-from cotiled.drivers.ort.runtime import open_driver  # noqa: E402
-
-__all__ = ["discover", "open_driver"]
+SPEC = DriverSpec(
+    extras={"ort:qnn": Extra("qnn", "onnxruntime_qnn")},
+    has_providers=True,
+    builtin_devices=cpu.tiles,
+    compiles_for_bounds=lambda device: device.provider != cpu.PROVIDER,
+    cross_compiling={"QNNExecutionProvider": ("htp_arch", "soc_model")},
+    package_options={"QNNExecutionProvider": {"backend_type": "htp"}},
+)

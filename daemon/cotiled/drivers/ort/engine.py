@@ -12,46 +12,42 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import onnxruntime as ort
-from onnxruntime.capi import _pybind_state as core
 
 from cotile_proto.errors import DeviceLost, Error, InvalidArgument, RunFailed
 from cotile_proto.tensors import dtypes
 from cotiled.drivers.base import Array, Call, Engine, HostValue
+from cotiled.drivers.common.reference import core, ort, plain_message
 
 _HOST = core.OrtDevice(core.OrtDevice.cpu(), core.OrtDevice.default_memory(), 0)
-_NOISE = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h|cpp):\d+ (?:[^(]*\(.*?\)(?: const)? )?")
 _CONTEXT_GONE = re.compile(r"DEVICE_LOST|device (?:was |is )?lost|illegal memory access|launch failure", re.I)
 
 
-def plain_message(error: Exception) -> str:
-    """onnxruntime's message without its status prefix and its own source locations."""
-    return _NOISE.sub("", str(error)).strip()
-
-
 class OrtEngine(Engine):
-    """`open_session(wide)` makes a session. With `widens`, a narrow one joins the wide when first needed."""
+    """A session's threads are fixed, so contended runs get a second session, of one thread, when first needed.
 
-    def __init__(self, open_session: Callable[[bool], Any], *, widens: bool) -> None:
+    `open_session(contended)` makes a session.
+    """
+
+    def __init__(self, open_session: Callable[[bool], Any]) -> None:
         self._open_session = open_session
-        self._wide = open_session(True)
-        self._narrow = None if widens else self._wide
+        self._session = open_session(False)
+        self._single_threaded: Any = None
         self._opening = threading.Lock()
-        self.types = {port.name: dtypes.of_tensor_type(port.type) for port in self._wide.get_outputs()}
-        self.on_host = self._wide.get_providers() == ["CPUExecutionProvider"]
-        #: False once an output has not been written where it was offered a place.
+        self.types = {port.name: dtypes.of_tensor_type(port.type) for port in self._session.get_outputs()}
+        self.on_host = self._session.get_providers() == ["CPUExecutionProvider"]
+        #: False once an output has not been written to the array that was bound to it.
         self.predictable = True
 
-    def session(self, wide: bool) -> Any:
-        if wide:
-            return self._wide._sess
+    def session(self, contended: bool) -> Any:
+        if not contended:
+            return self._session._sess
         with self._opening:
-            if self._narrow is None:
+            if self._single_threaded is None:
                 try:
-                    self._narrow = self._open_session(False)
-                except Exception:  # The entry has gone from the disk; the wide session still has it mapped.
-                    self._narrow = self._wide
-        return self._narrow._sess
+                    self._single_threaded = self._open_session(True)
+                except Exception:  # The entry has gone from the disk; the first session still has it mapped.
+                    self._single_threaded = self._session
+        return self._single_threaded._sess
 
     def prepare(self, inputs: Mapping[str, HostValue], outputs: Mapping[str, Array | None]) -> Call:
         return _OrtCall(self, inputs, outputs)
@@ -69,24 +65,24 @@ class _OrtCall(Call):
     def stop(self) -> None:
         self._options.terminate = True
 
-    def run(self, wide: bool) -> list[HostValue]:
+    def run(self, contended: bool) -> list[HostValue]:
         if not (self._in_place and self._engine.predictable):
-            return self._run_unbound(wide)
+            return self._run_unbound(contended)
         try:
-            if bound := self._bindings.get(wide):
+            if bound := self._bindings.get(contended):
                 bound[0].run_with_iobinding(bound[1], self._options)
                 return self._results
-            if self._bind_and_run(wide):
+            if self._bind_and_run(contended):
                 return self._results
         except Exception:
             pass  # Either the request is bad, and fails again, or the prediction was.
-        results = self._run_unbound(wide)
+        results = self._run_unbound(contended)
         self._engine.predictable = False
         return results
 
-    def _bind_and_run(self, wide: bool) -> bool:
+    def _bind_and_run(self, contended: bool) -> bool:
         """False if an output went elsewhere, as one does that is also an input or a constant."""
-        session = self._engine.session(wide)
+        session = self._engine.session(contended)
         binding, addresses = core.SessionIOBinding(session), []
         for bind, arrays in ((binding.bind_input, self._inputs), (binding.bind_output, self._outputs)):
             for name, array in arrays.items():
@@ -100,11 +96,11 @@ class _OrtCall(Call):
         # For an input that a device wants in its own memory, binding makes the copy: such a binding
         # would show the next run this run's input.
         if self._engine.on_host:
-            self._bindings[wide] = session, binding
+            self._bindings[contended] = session, binding
         return True
 
-    def _run_unbound(self, wide: bool) -> list[HostValue]:
-        session, names = self._engine.session(wide), list(self._outputs)
+    def _run_unbound(self, contended: bool) -> list[HostValue]:
+        session, names = self._engine.session(contended), list(self._outputs)
         exotic = [name for name in names if (kind := self._engine.types[name]) and kind.exotic]
         ordinary = [name for name in names if name not in exotic]
         try:

@@ -27,16 +27,18 @@ class OrtDriver(Driver):
     def __init__(self, device: Device, settings: Settings) -> None:
         self._device, self._provider = device, provider_of(device, settings)
         on_cpu = self._provider.name == CPU
-        self.lanes = host.usable_cores() if on_cpu else self._provider.lanes
-        self.widens = on_cpu and self.lanes > 1
-        self._turn = threading.RLock()
+        self.slots = host.usable_cores() if on_cpu else self._provider.slots
+        self.slots_are_cores = on_cpu and self.slots > 1
+        self._lock = threading.RLock()
 
     def load(self, folder: Path, record: Record) -> Engine:
         sessions = Sessions(self._provider, self._device, record.options)
 
-        def open_session(wide: bool) -> Any:
+        def open_session(contended: bool) -> Any:
             try:
-                return sessions.load(folder / record.main, record.kind, self.lanes if wide and self.widens else 1)
+                return sessions.load(
+                    folder / record.main, record.kind, self.slots if self.slots_are_cores and not contended else 1
+                )
             except (Error, MemoryError):
                 raise
             except Exception as error:
@@ -44,18 +46,18 @@ class OrtDriver(Driver):
                 raise InvalidModel(f"{self._device.name} cannot load the model: {reason}") from None
 
         if self._provider.exclusive:
-            return _ExclusiveEngine(lambda: OrtEngine(open_session, widens=False), self._turn)
-        return OrtEngine(open_session, widens=self.widens)
+            return _ExclusiveEngine(lambda: OrtEngine(open_session), self._lock)
+        return OrtEngine(open_session)
 
 
 class _ExclusiveEngine(Engine):
-    """Loads, runs and unloads only while it has the device's turn."""
+    """Loads, runs and unloads only while it holds the device's lock."""
 
-    def __init__(self, load: Callable[[], Engine], turn: threading.RLock) -> None:
-        self.turn = turn
-        with turn:
+    def __init__(self, load: Callable[[], Engine], lock: threading.RLock) -> None:
+        self.lock = lock
+        with lock:
             self._held = [load()]
-        weakref.finalize(self, _drop, self._held, turn)
+        weakref.finalize(self, _drop, self._held, lock)
 
     def prepare(self, inputs: Mapping[str, HostValue], outputs: Mapping[str, Array | None]) -> Call:
         return _ExclusiveCall(self._held[0].prepare(inputs, outputs), self)
@@ -67,14 +69,14 @@ class _ExclusiveCall(Call):
         self._call = call
         self._engine = engine
 
-    def run(self, wide: bool) -> list[HostValue]:
-        with self._engine.turn:
-            return self._call.run(wide)
+    def run(self, contended: bool) -> list[HostValue]:
+        with self._engine.lock:
+            return self._call.run(contended)
 
     def stop(self) -> None:
         self._call.stop()
 
 
-def _drop(held: list[Engine], turn: threading.RLock) -> None:
-    with turn:
+def _drop(held: list[Engine], lock: threading.RLock) -> None:
+    with lock:
         held.clear()

@@ -5,14 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import onnxruntime as ort
-from onnxruntime.capi import _pybind_state as core
-
 from cotile_proto.errors import InvalidArgument, Unsupported
 from cotile_proto.text import listed
 from cotile_proto.v1.model_pb2 import CompileOptions, Device, Record, Signature
+from cotiled.drivers.common.reference import model_format, ort, plain_message
 from cotiled.drivers.ort import allowed
-from cotiled.drivers.ort.engine import plain_message
 from cotiled.drivers.ort.providers.base import CPU, Provider
 
 LEVELS = {
@@ -24,22 +21,7 @@ LEVELS = {
     CompileOptions.ALL: ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
 }
 _RELAYED = re.compile(r"Exception from \S+:\d+:\s*|\[ONNXRuntimeError\] : \d+ : \w+ : ")
-VERSION: str = ort.__version__
 _LOADABLE = (Record.OPTIMIZED_ONNX, Record.SOURCE_MODEL, Record.EP_CONTEXT)
-
-
-def _format(path: Path) -> str:
-    with path.open("rb") as file:
-        return "ORT" if file.read(8)[4:] == b"ORTM" else "ONNX"
-
-
-def parse(path: Path) -> Any:
-    """The core of a session that has read and checked the model, and has optimised and placed nothing."""
-    made = ort.SessionOptions()
-    made.intra_op_num_threads = 1
-    made.log_severity_level = 4
-    made.add_session_config_entry("session.load_model_format", _format(path))
-    return core.InferenceSession(made, str(path), True, False)
 
 
 @dataclass(frozen=True)
@@ -75,7 +57,7 @@ class Sessions:
         made.log_verbosity_level = min(self.options.log_verbosity, 255)
         config = self.config()
         made.use_deterministic_compute = config.pop("session.use_deterministic_compute", "") == "1"
-        config["session.load_model_format"] = _format(path)
+        config["session.load_model_format"] = model_format(path)
         if disabled := [*self.options.disabled_optimizers, *(["NchwcTransformer"] if portable else [])]:
             config["optimization.disable_specified_optimizers"] = ";".join(disabled)
         for key, value in config.items():
@@ -119,8 +101,3 @@ class Sessions:
     def explain(self, error: Exception) -> str:
         message = _RELAYED.sub("", plain_message(error))
         return "; ".join(filter(None, (message, self.provider.advice(message))))
-
-
-def hash_folder(folder: Path) -> str:
-    """The URI that a package's shared asset with these files has."""
-    return str(ort.ModelPackage.compute_directory_hash(str(folder)))

@@ -5,9 +5,10 @@ from cotile_proto.errors import NotFound
 from cotile_proto.tensors import dtypes
 from cotile_proto.v1 import inference_pb2 as pb
 from cotile_proto.v1.model_pb2 import Port, Signature
-from cotiled.front.front import Front
 from cotiled.front.kserve.tensors import NAMES, VERSION
-from cotiled.front.models.registry import NamedModel
+from cotiled.front.lifecycle import Lifecycle
+from cotiled.front.models.quarantine import Quarantine
+from cotiled.front.models.registry import NamedModel, Registry
 
 _PLATFORM = "onnxruntime_onnx"
 
@@ -30,20 +31,23 @@ def _dims(port: Port) -> list[int]:
 class Descriptions:
     """A method with a call's name answers that call."""
 
-    def __init__(self, front: Front) -> None:
-        self._front = front
+    def __init__(self, lifecycle: Lifecycle, registry: Registry, quarantine: Quarantine) -> None:
+        self._lifecycle, self._registry, self._quarantine = lifecycle, registry, quarantine
         #: For each name: successes and their nanoseconds, failures and theirs, and the time of the latest.
         self._counts: dict[str, list[int]] = {}
 
     async def named(self, name: str, version: str) -> NamedModel:
-        named = await self._front.names.get(name)
+        named = await self._registry.get(name)
         if version and version != VERSION:
             raise NotFound(f"{name!r} has no version {version[:40]!r}; a named model has only version {VERSION!r}")
         return named
 
+    async def models_arrived(self) -> None:
+        await self._registry.arrived()
+
     def count(self, name: str, failed: bool, nanoseconds: int, now: float) -> None:
         if not (counts := self._counts.get(name)):
-            self._counts = {known: kept for known, kept in self._counts.items() if known in self._front.names.all}
+            self._counts = {known: kept for known, kept in self._counts.items() if known in self._registry.all}
             counts = self._counts[name] = [0] * 5
         counts[2 * failed] += 1
         counts[2 * failed + 1] += nanoseconds
@@ -55,10 +59,10 @@ class Descriptions:
         return named, named.instance.record.signature
 
     def _state(self, name: str) -> tuple[str, str]:
-        names = self._front.names
+        names = self._registry
         if named := names.all.get(name):
-            if self._front.instances.is_quarantined(named.instance):
-                return "UNAVAILABLE", "it is set aside for crashing the worker"
+            if self._quarantine.holds(named.instance.key):
+                return "UNAVAILABLE", "it is set aside in quarantine for crashing the worker"
             return "READY", ""
         return ("LOADING", "") if name in names.arriving else ("UNAVAILABLE", "it could not be loaded")
 
@@ -66,8 +70,10 @@ class Descriptions:
         return pb.ServerLiveResponse(live=True)
 
     async def ServerReady(self, _: pb.ServerReadyRequest) -> pb.ServerReadyResponse:
-        names = self._front.names
-        return pb.ServerReadyResponse(ready=not (self._front.stopping.is_set() or names.arriving.keys() - names.all))
+        names = self._registry
+        return pb.ServerReadyResponse(
+            ready=not (self._lifecycle.stopping.is_set() or names.arriving.keys() - names.all)
+        )
 
     async def ModelReady(self, request: pb.ModelReadyRequest) -> pb.ModelReadyResponse:
         return pb.ModelReadyResponse(ready=request.version in ("", VERSION) and self._state(request.name)[0] == "READY")
@@ -98,7 +104,7 @@ class Descriptions:
         if request.name:
             await self.named(request.name, request.version)
         response = pb.ModelStatisticsResponse()
-        for name in [request.name] if request.name else sorted(self._front.names.all):
+        for name in [request.name] if request.name else sorted(self._registry.all):
             entry = response.model_stats.add(name=name, version=VERSION)
             good, bad = entry.inference_stats.success, entry.inference_stats.fail
             good.count, good.ns, bad.count, bad.ns, entry.last_inference = self._counts.get(name, [0] * 5)
@@ -106,7 +112,7 @@ class Descriptions:
         return response
 
     async def RepositoryIndex(self, request: pb.RepositoryIndexRequest) -> pb.RepositoryIndexResponse:
-        names, response = self._front.names, pb.RepositoryIndexResponse()
+        names, response = self._registry, pb.RepositoryIndexResponse()
         for name in sorted({*names.all, *names.arriving, *names.failed}):
             state, reason = self._state(name)
             if state == "READY" or not request.ready:

@@ -1,4 +1,4 @@
-"""The gRPC service: who may call, and a request's way from the call to a seat and back."""
+"""The gRPC service: who may call, and a request's way from the call to a worker and back."""
 
 import asyncio
 import time
@@ -13,11 +13,12 @@ from google.protobuf.message_factory import GetMessageClass
 from cotile_proto.errors import Error, Timeout, Unavailable, Unsupported, to_failure
 from cotile_proto.v1 import inference_pb2
 from cotile_proto.v1.inference_pb2 import ModelInferRequest, ModelInferResponse, ModelStreamInferResponse
-from cotiled.front.front import Front
+from cotiled.config.settings import LiveSettings
 from cotiled.front.identity import Identity
 from cotiled.front.kserve import tensors
 from cotiled.front.kserve.descriptions import Descriptions
-from cotiled.front.kserve.seats import Seats
+from cotiled.front.kserve.sessions import Callers
+from cotiled.front.lifecycle import STOPPING, Lifecycle
 from cotiled.front.server.auth import Authenticator, Context, abort, parse
 from cotiled.front.tasks import spawn
 from cotiled.logs import log
@@ -36,15 +37,23 @@ _REFUSED = {
     for kind in ("System", "Cuda")
     for deed in ("Status", "Register", "Unregister")
 }
-#: How many of a stream's requests may be running, or waiting for their turn to be written.
+#: How many of a stream's requests may be running, or waiting to be written.
 _WINDOW = 32
-_STOPPING = "the daemon is stopping"
 
 
 class InferenceService:
-    def __init__(self, front: Front, auth: Authenticator) -> None:
-        self._front, self._auth = front, auth
-        self._seats, self._descriptions = Seats(front), Descriptions(front)
+    name = SERVICE.full_name
+
+    def __init__(
+        self,
+        settings: LiveSettings,
+        lifecycle: Lifecycle,
+        auth: Authenticator,
+        callers: Callers,
+        descriptions: Descriptions,
+    ) -> None:
+        self._settings, self._lifecycle, self._auth = settings, lifecycle, auth
+        self._callers, self._descriptions = callers, descriptions
         self._closed = False
         #: For each stream, the task that reads it and the one that writes it.
         self._streams: dict[asyncio.Task[None], asyncio.Task[None]] = {}
@@ -60,6 +69,9 @@ class InferenceService:
                 handlers[method.name] = grpc.unary_unary_rpc_method_handler(serve)
         return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
 
+    async def ready(self) -> None:
+        await self._descriptions.models_arrived()
+
     def close(self) -> None:
         """Takes no more requests. A stream answers those that it has read, and ends."""
         self._closed = True
@@ -67,7 +79,7 @@ class InferenceService:
             reader.cancel()
 
     async def end_streams(self) -> None:
-        """After the last run: gives the callers a moment to read their answers."""
+        """Gives the callers a moment to read the answers to the last runs."""
         if self._streams:
             await asyncio.wait(self._streams.values(), timeout=5)
         for writer in self._streams.values():
@@ -88,7 +100,7 @@ class InferenceService:
         try:
             identity = self._auth.identify(context)[0]
             if self._closed:
-                raise Unavailable(_STOPPING)
+                raise Unavailable(STOPPING)
             return (await self._infer(parse(ModelInferRequest, message), identity, context.peer())).SerializeToString()
         except Exception as error:
             await abort(context, _noted(error))
@@ -103,14 +115,14 @@ class InferenceService:
             raise Timeout(f"there was no answer within the request's timeout of {microseconds} microseconds") from None
 
     async def _run(self, request: ModelInferRequest, identity: Identity, peer: str) -> ModelInferResponse:
-        front, name, began = self._front, request.model_name, time.perf_counter_ns()
-        with front.working():
+        name, began = request.model_name, time.perf_counter_ns()
+        with self._lifecycle.working():
             named, failed = await self._descriptions.named(name, request.model_version), True
             try:
-                job = tensors.to_job(request)
-                read = partial(tensors.to_response, request, limit=front.settings.max_message)
-                seat = self._seats.of(identity, peer, named.instance.worker)
-                response, failed = await seat.run(name, named, job, read), False
+                inference = tensors.to_inference(request)
+                read = partial(tensors.to_response, request, limit=self._settings.now.max_message)
+                caller = self._callers.of(identity, peer, named.instance.worker)
+                response, failed = await caller.run(named, inference, read), False
                 return response
             finally:
                 self._descriptions.count(name, failed, time.perf_counter_ns() - began, time.time())
@@ -119,7 +131,7 @@ class InferenceService:
         try:
             identity = self._auth.identify(context)[0]
             if self._closed:
-                raise Unavailable(_STOPPING)
+                raise Unavailable(STOPPING)
         except Error as error:
             await abort(context, error)
         answers: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue()
@@ -149,7 +161,7 @@ class InferenceService:
                 if answer := answers.get_nowait():
                     answer.cancel()
         if reader.cancelled():
-            await abort(context, Unavailable(_STOPPING))
+            await abort(context, Unavailable(STOPPING))
 
     async def _stream_answer(self, message: bytes, identity: Identity, peer: str) -> bytes:
         request = ModelInferRequest()

@@ -44,7 +44,7 @@ DATATYPES = {
 NAMES = {datatype.number: name for name, datatype in DATATYPES.items()}
 
 
-class Job(NamedTuple):
+class Inference(NamedTuple):
     """A Run that has yet to get its id and its model's handle."""
 
     request: Request
@@ -53,7 +53,7 @@ class Job(NamedTuple):
     size: int
 
 
-def to_job(message: ModelInferRequest) -> Job:
+def to_inference(message: ModelInferRequest) -> Inference:
     request, inputs, raw = Request(), message.inputs, message.raw_input_contents
     run = request.run
     if raw and len(raw) != len(inputs):
@@ -87,7 +87,7 @@ def to_job(message: ModelInferRequest) -> Job:
         _check_parameters(message)
         priority = whole_number(message, "priority")
         run.submission.priority = HIGH if priority == 1 else LOW if priority > 2 else NORMAL
-    return Job(request, parts, inline + end)
+    return Inference(request, parts, inline + end)
 
 
 def _check_parameters(message: ModelInferRequest) -> None:

@@ -2,24 +2,27 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from typing import NamedTuple
 
-from cotile_proto import __version__, blobs
+from cotile_proto import blobs
 from cotile_proto.errors import StorageError
 from cotile_proto.v1.internal_pb2 import BuildProgram, Command, CompileModel
 from cotile_proto.v1.model_pb2 import CompileOptions, Device
 from cotile_proto.v1.service_pb2 import CompileRequest
 from cotile_proto.v1.status_pb2 import Totals
-from cotiled import policies
-from cotiled.config.settings import Settings
+from cotiled import drivers, policies
+from cotiled.config.settings import LiveSettings, Settings
 from cotiled.front.models.results import Results
 from cotiled.front.models.sources import Sources, key_of
 from cotiled.front.supervisor.jobs import Jobs
 from cotiled.front.tasks import Once, Progress, leased
 from cotiled.logs import log
 from cotiled.store.cache import FORMAT, CompileCache, Entry
+
+#: The release in which compiles last changed what they write. Entries stay valid until it changes.
+_KEY_VERSION = "0.1.0"
 
 
 class Recipe(NamedTuple):
@@ -34,10 +37,10 @@ class Recipe(NamedTuple):
     def key(self, settings: Settings) -> str:
         options = CompileOptions()
         options.CopyFrom(self.options)
-        if not self.ship and all(device.provider == "CPUExecutionProvider" for device in self.targets):
+        if not self.ship and not any(drivers.spec_of(device).compiles_for_bounds(device) for device in self.targets):
             options.ClearField("bounds")  # They are checked for each client, and change nothing in the entry.
         facts = (
-            (FORMAT, __version__, self.ship, options.SerializeToString(deterministic=True)),
+            (FORMAT, _KEY_VERSION, self.ship, options.SerializeToString(deterministic=True)),
             # A shipped record goes to the client whole, so it must not hold another user's label.
             [(key_of(unit.source), sorted(unit.dims.items()), self.ship and unit.source.label) for unit in self.units],
             [(device.target, sorted(device.runtime.items())) for device in self.targets],
@@ -47,7 +50,7 @@ class Recipe(NamedTuple):
 
 
 class Compiler:
-    def __init__(self, settings: Callable[[], Settings], cache: CompileCache, sources: Sources, jobs: Jobs) -> None:
+    def __init__(self, settings: LiveSettings, cache: CompileCache, sources: Sources, jobs: Jobs) -> None:
         self._settings, self.cache, self._sources, self._jobs = settings, cache, sources, jobs
         self._compiling: Once[Entry] = Once(Entry.close)
         self.results = Results(cache)
@@ -57,7 +60,7 @@ class Compiler:
         self, recipe: Recipe, owner: str, progress: Progress, *, rebuild: bool = False
     ) -> tuple[Entry, bool]:
         """The entry, which the caller must close, and whether it came from the cache."""
-        key = recipe.key(self._settings())
+        key = recipe.key(self._settings.now)
         if rebuild:
             await asyncio.to_thread(self.cache.blob_dir.discard, key)
         elif entry := await leased(self.cache.open, key):
@@ -99,7 +102,7 @@ class Compiler:
         record.label = label
         progress("storing")
         # The thread takes over the lease: a cancellation must not remove files that it is publishing.
-        entry = await leased(self.cache.publish, lease, key, record, self._settings().max_cache, rebuilt)
+        entry = await leased(self.cache.publish, lease, key, record, self._settings.now.max_cache, rebuilt)
         self.totals.compiles += 1
         targets = [device.target for device in recipe.targets]
         log.info("compiled", model=label, targets=targets, seconds=round(time.monotonic() - began, 3))

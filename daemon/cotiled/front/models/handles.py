@@ -1,74 +1,91 @@
-"""Gives clients handles to loaded copies, and takes them back."""
+"""A client's handles to model instances."""
 
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 from cotile_proto.errors import Cancelled, DeviceLost, InvalidArgument, LimitExceeded
 from cotile_proto.v1.internal_pb2 import Command, SetHandle
-from cotile_proto.v1.service_pb2 import Loaded
-from cotiled.config.settings import Settings
-from cotiled.front.models.instances import Instances
-from cotiled.front.sessions.table import Client, Clients, ModelHandle
+from cotile_proto.v1.model_pb2 import CompileOptions
+from cotile_proto.v1.service_pb2 import Loaded, Reply, Serving
+from cotiled.config.settings import LiveSettings
+from cotiled.front.models.instances import Instances, ModelInstance, Reference
+from cotiled.front.supervisor.placement import Attachment
 from cotiled.front.tasks import Progress
 
-
-def held(client: Client, handle: int) -> ModelHandle:
-    if handle not in client.holdings:
-        raise InvalidArgument("no such model: it was closed, or it is not this client's")
-    return client.holdings[handle]
+_numbers = itertools.count(1 << 32)  # Above those that clients choose.
 
 
-class Holdings:
-    def __init__(self, settings: Callable[[], Settings], clients: Clients, instances: Instances) -> None:
-        self._settings, self._clients, self._instances = settings, clients, instances
-        self._handles = itertools.count(1 << 32)  # Above those that clients choose.
+class ModelHandle(NamedTuple):
+    reference: Reference
+    options: CompileOptions
+    serving: Serving
+    #: The name that it follows, if it was opened by one.
+    name: str = ""
 
-    async def grant(
-        self, client: Client, handle: int, holding: ModelHandle, progress: Progress = lambda _: None
-    ) -> Loaded:
-        """Takes over a reference to the holding's copy, also when it fails."""
-        instance, handle = holding.instance, handle or next(self._handles)
-        had = handle in client.holdings
+    @property
+    def instance(self) -> ModelInstance:
+        return self.reference.instance
+
+
+class HandleTable:
+    def __init__(
+        self, client: Attachment, instances: Instances, settings: LiveSettings, notify: Callable[[Reply], object]
+    ) -> None:
+        """`notify` sends the client a notice."""
+        self.client, self.notify, self._instances, self._settings = client, notify, instances, settings
+        self.all: dict[int, ModelHandle] = {}
+        self._closed = False
+
+    def __getitem__(self, number: int) -> ModelHandle:
+        if number not in self.all:
+            raise InvalidArgument("no such model: it was closed, or it is not this client's")
+        return self.all[number]
+
+    async def set(self, number: int, handle: ModelHandle, progress: Progress = lambda _: None) -> Loaded:
+        """Loads the handle's model, and makes `number`, or for 0 a new number, stand for it.
+
+        The table makes a reference of its own.
+        """
+        instance, client, number = handle.instance, self.client, number or next(_numbers)
+        worker, had = instance.worker, number in self.all
         try:
-            if not had and len(client.holdings) >= (most := self._settings().max_client_handles):
+            if not had and len(self.all) >= (most := self._settings.now.max_client_handles):
                 raise LimitExceeded(f"this client holds {most} models, which is max_client_handles; close some")
-            child = await self._instances.load(instance, progress)
-            if client.child not in (None, child):
-                raise DeviceLost(f"the worker for {instance.worker.device.name} was replaced")
+            process = await self._instances.load(instance, progress)
+            if client.process not in (None, process):
+                raise DeviceLost(f"the worker for {worker.device.name} was replaced")
             # With no client in the worker to give it to, this still checks the buckets and compiles them.
-            set_handle = SetHandle(
-                client=client.id, handle=handle, model=instance.id, serving=holding.serving, options=holding.options
-            )
-            await instance.worker.call(child, Command(set_handle=set_handle))
-            if client.key not in self._clients.by_key or (had and handle not in client.holdings):
+            command = SetHandle(model=instance.id, serving=handle.serving, options=handle.options)
+            command.client, command.handle = client.admit.client, number
+            await worker.call(process, Command(set_handle=command))
+            if self._closed or (had and number not in self.all):
                 raise Cancelled("the client has let go of the model")
         except BaseException:
-            if handle not in client.holdings:
-                instance.worker.tell(Command(set_handle=SetHandle(client=client.id, handle=handle)))
-            self._instances.release(instance)
+            if number not in self.all:
+                self._unset(instance, number)
             raise
-        former, client.holdings[handle] = client.holdings.get(handle), holding
+        former, self.all[number] = self.all.get(number), handle._replace(reference=handle.reference.copy())
         if former:
-            self._instances.release(former.instance)
-        loaded = Loaded(
-            handle=handle, device=instance.worker.device.name, record=instance.record, serving=holding.serving
-        )
+            former.reference.close()
+        loaded = Loaded(handle=number, device=worker.device.name, record=instance.record, serving=handle.serving)
         loaded.record.ClearField("files")
-        loaded.record.options.CopyFrom(holding.options)
-        loaded.record.label = holding.name  # The entry's own may be what another user called the file.
+        loaded.record.options.CopyFrom(handle.options)
+        loaded.record.label = handle.name  # The entry's own may be what another user called the file.
         loaded.spirv, loaded.digest = instance.spirv, instance.source.main.digest
         return loaded
 
-    def release(self, client: Client, handle: int) -> None:
-        instance = held(client, handle).instance
-        del client.holdings[handle]
-        instance.worker.tell(Command(set_handle=SetHandle(client=client.id, handle=handle)))
-        self._instances.release(instance)
+    def release(self, number: int) -> None:
+        handle = self[number]
+        del self.all[number]
+        self._unset(handle.instance, number)
+        handle.reference.close()
 
-    def leave(self, client: Client) -> None:
-        del self._clients.by_key[client.key]
-        if client.worker:
-            client.worker.tell(Command(dismiss=client.id))
-        while client.holdings:
-            self._instances.release(client.holdings.popitem()[1].instance)
-        client.close_files()
+    def _unset(self, instance: ModelInstance, number: int) -> None:
+        instance.worker.tell(Command(set_handle=SetHandle(client=self.client.admit.client, handle=number)))
+
+    def close(self) -> None:
+        """Lets go of every model. The worker drops the client's handles when it is dismissed."""
+        self._closed = True
+        while self.all:
+            self.all.popitem()[1].reference.close()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from cotile_proto import options
 from cotile_proto.errors import Cancelled, DeviceLost, Error, InvalidArgument, LimitExceeded, NotFound, PermissionDenied
@@ -16,27 +16,29 @@ from cotile_proto.model_source import ModelSource
 from cotile_proto.text import listed
 from cotile_proto.v1.internal_pb2 import Command, SetHandle
 from cotile_proto.v1.service_pb2 import Loaded, LoadRequest, OpenTile, Reply
-from cotiled.config.settings import Settings
+from cotiled.config.settings import LiveSettings
 from cotiled.front.identity import Identity
-from cotiled.front.models.handles import Holdings
-from cotiled.front.models.instances import Instances, ModelInstance
+from cotiled.front.models.handles import HandleTable, ModelHandle
+from cotiled.front.models.instances import Instances, ModelInstance, Reference
 from cotiled.front.models.sources import Incomplete, Sources, files_of
-from cotiled.front.sessions.table import Client, Clients, ModelHandle
 from cotiled.front.supervisor.devices import kind_of
 from cotiled.front.supervisor.placement import Placement
 from cotiled.front.tasks import Progress, spawn
 from cotiled.logs import log
-from cotiled.store.models import Upload
-from cotiled.store.names import NameFiles, checked
+from cotiled.store.names import NameFiles
 
 _MOST_NAMES = 1024
 _OWN_USER = Identity(os.geteuid()).user
 
 
-@dataclass
+@dataclass(eq=False)
 class NamedModel:
     request: LoadRequest
-    instance: ModelInstance
+    reference: Reference
+
+    @property
+    def instance(self) -> ModelInstance:
+        return self.reference.instance
 
     @property
     def device(self) -> str:
@@ -44,24 +46,17 @@ class NamedModel:
 
 
 class Registry:
-    def __init__(
-        self,
-        settings: Callable[[], Settings],
-        sources: Sources,
-        instances: Instances,
-        placement: Placement,
-        clients: Clients,
-        holdings: Holdings,
-    ) -> None:
+    def __init__(self, settings: LiveSettings, sources: Sources, instances: Instances, placement: Placement) -> None:
         self._settings, self._sources, self._instances, self._placement = settings, sources, instances, placement
-        self._clients, self._holdings = clients, holdings
-        self._files = NameFiles(Path(settings().state_dir))
+        self._files = NameFiles(Path(settings.now.state_dir))
         self.all: dict[str, NamedModel] = {}
         #: Why a name that should be there is not.
         self.failed: dict[str, str] = {}
         #: Those being loaded at a start or a reload. Whoever asks for one meanwhile waits.
         self.arriving: dict[str, asyncio.Task[None]] = {}
         self._configured: set[str] = set()
+        #: The clients that have opened a name.
+        self._followers: WeakSet[HandleTable] = WeakSet()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def _changing(self, name: str) -> asyncio.Lock:
@@ -76,21 +71,29 @@ class Registry:
             raise NotFound(f"the model named {name!r} could not be loaded; the daemon's log says why")
         raise NotFound(f"there is no model named {name[:200]!r}; the names are {listed(sorted(self.all))}")
 
-    async def open(self, client: Client, name: str, handle: int, progress: Progress) -> Loaded:
-        former = client.holdings.get(handle)
+    async def arrived(self) -> None:
+        """Waits until no name is being loaded."""
+        while arriving := [task for task in self.arriving.values() if not task.done()]:
+            await asyncio.wait(arriving)
+
+    async def open(self, handles: HandleTable, name: str, number: int, progress: Progress) -> Loaded:
+        """Gives a client a handle that follows the name."""
+        former = handles.all.get(number)
         if former and former.name == name and name not in self.all:  # Unloaded, and its holder's worker was lost.
-            former.instance.holders += 1
-            return await self._holdings.grant(client, handle, former, progress)
+            with former.reference.copy() as reference:
+                return await handles.set(number, former._replace(reference=reference), progress)
         while True:
             named = await self.get(name)
-            loaded = await self._holdings.grant(client, handle, self.holding(client, named), progress)
+            loaded = await self.set_handle(handles, number, named, progress)
             if self.all.get(name, named) is named:
                 return loaded
-            handle = loaded.handle  # It was replaced meanwhile, before this client was among its followers.
+            number = loaded.handle  # It was replaced meanwhile, before this client was among its followers.
 
-    def holding(self, client: Client, named: NamedModel) -> ModelHandle:
-        """A reference to the model on the client's own tile."""
-        request = named.request
+    async def set_handle(
+        self, handles: HandleTable, number: int, named: NamedModel, progress: Progress = lambda _: None
+    ) -> Loaded:
+        """Makes a client's handle stand for the model, on the client's own tile."""
+        request, client = named.request, handles.client
         worker = client.worker = client.worker or named.instance.worker
         if kind_of(worker.device.name) != named.device:
             raise InvalidArgument(
@@ -98,81 +101,82 @@ class Registry:
                 f"connect with device={named.device!r}"
             )
         try:
-            instance = self._instances.hold(worker, request.source, request.options, named.instance.owners[0])
+            reference = self._instances.hold(worker, request.source, request.options, named.instance.owners[0])
         except Incomplete:
             raise NotFound(f"the files of {request.name!r} have gone from the store; load it again") from None
-        return ModelHandle(instance, request.options, request.serving, request.name)
+        self._followers.add(handles)
+        with reference:
+            handle = ModelHandle(reference, request.options, request.serving, request.name)
+            return await handles.set(number, handle, progress)
 
     def check_may_set(
         self, identity: Identity, name: str, same: Callable[[NamedModel], bool] = lambda _: False
     ) -> None:
-        checked(name)
+        options.model_name(name)
         if name in self.all and same(self.all[name]):
             return
         if name in self._configured:
             raise PermissionDenied(f"{name!r} is named in the daemon's configuration; change it there, and reload")
         if name in self.all or name in self.arriving or name in self.failed:
-            identity.require_administrator(self._settings(), "replacing or unloading a named model")
+            identity.require_administrator(self._settings.now, "replacing or unloading a named model")
         elif identity.uid is None:
             raise PermissionDenied("a guest may open named models, and not name one")
         elif len(self.all) >= _MOST_NAMES:
             raise LimitExceeded(f"the daemon has {_MOST_NAMES} named models already; unload some")
 
-    async def give(self, identity: Identity, request: LoadRequest, instance: ModelInstance) -> None:
-        """Names a copy that is loaded."""
-        request = LoadRequest(
-            name=request.name, source=instance.source, options=request.options, serving=request.serving
-        )
+    async def give(self, identity: Identity, request: LoadRequest, reference: Reference) -> None:
+        """Names an instance that is loaded."""
+        instance, name = reference.instance, request.name
+        request = LoadRequest(name=name, source=instance.source, options=request.options, serving=request.serving)
 
         def same(named: NamedModel) -> bool:
-            terms = named.request.options == request.options and named.request.serving == request.serving
-            return terms and named.instance.key == instance.key
+            alike = named.request.options == request.options and named.request.serving == request.serving
+            return alike and named.instance.key == instance.key
 
-        async with self._changing(request.name):
-            self.check_may_set(identity, request.name, same)
-            if request.name in self.all and same(self.all[request.name]):
+        async with self._changing(name):
+            self.check_may_set(identity, name, same)
+            if name in self.all and same(self.all[name]):
                 return
             for blob in files_of(instance.source):
                 await asyncio.to_thread(self._sources.store.make_durable, blob)
             await asyncio.to_thread(self._files.save, instance.worker.device.name, request)
-            await self._set(request, instance)
+            await self._set(request, reference)
 
-    async def _set(self, request: LoadRequest, instance: ModelInstance) -> None:
-        """The old copy serves each client until that client's handle has moved to the new one."""
-        former, named = self.all.get(request.name), NamedModel(request, instance)
+    async def _set(self, request: LoadRequest, reference: Reference) -> None:
+        """Points a name at an instance. The old one serves each client until that client's handle has moved."""
+        former = self.all.get(request.name)
         self.failed.pop(request.name, None)
-        if former == named:
+        if former and former.request == request and former.instance is reference.instance:
             return
-        instance.holders += 1
-        self.all[request.name] = named
-        log.info("named", name=request.name, model=instance.source.label, replaced=former is not None)
-        followers = [
-            self._move(client, handle, named)
-            for client in self._clients.all()
-            for handle, holding in client.holdings.items()
-            if holding.name == request.name
+        named = self.all[request.name] = NamedModel(request, reference.copy())
+        log.info("named", name=request.name, model=named.instance.source.label, replaced=former is not None)
+        moves = [
+            self._move(handles, number, named)
+            for handles in self._followers
+            for number, handle in handles.all.items()
+            if handle.name == request.name
         ]
         try:
-            await asyncio.shield(asyncio.gather(*followers))
+            await asyncio.shield(asyncio.gather(*moves))
         finally:
             if former:
-                self._let_go(former.instance)
+                self._let_go(former)
 
-    async def _move(self, client: Client, handle: int, named: NamedModel) -> None:
-        if handle not in client.holdings:
+    async def _move(self, handles: HandleTable, number: int, named: NamedModel) -> None:
+        if number not in handles.all:
             return
         try:
-            notice = Reply(loaded=await self._holdings.grant(client, handle, self.holding(client, named)))
+            notice = Reply(loaded=await self.set_handle(handles, number, named))
         except (DeviceLost, Cancelled):  # It opens the name again on its next worker, or it has let go.
             return
         except Error as error:
             notice = Reply(warning=f"{named.request.name!r} was replaced, and this client keeps the old model: {error}")
-        spawn(_notify(client, notice))
+        handles.notify(notice)
 
-    def _let_go(self, instance: ModelInstance) -> None:
-        self._instances.release(instance)
-        if not instance.holders and instance.id in self._instances.all:
-            self._instances.unload(instance)
+    def _let_go(self, named: NamedModel) -> None:
+        named.reference.close()
+        if not named.instance.references and named.instance.id in self._instances.all:
+            self._instances.unload(named.instance)
 
     async def remove(self, identity: Identity, name: str) -> None:
         if name not in self.failed:
@@ -186,18 +190,18 @@ class Registry:
     def _forget(self, name: str) -> None:
         self.failed.pop(name, None)
         if named := self.all.pop(name, None):
-            self._let_go(named.instance)
+            self._let_go(named)
 
     def restore(self) -> None:
-        """At a start."""
+        """Loads the names that were stored or are configured, at a start."""
         for device, request in self._files.read():
-            if request.name not in self._settings().models:
+            if request.name not in self._settings.now.models:
                 self._arrive(request.name, partial(self._load, device, request))
         self.configure()
 
     def configure(self) -> None:
-        """At a start and at each reload, when the files are read again."""
-        models = self._settings().models
+        """Reads the configured models' files, at a start and at each reload."""
+        models = self._settings.now.models
         for name in self._configured - models.keys():
             if arriving := self.arriving.pop(name, None):
                 arriving.cancel()
@@ -226,41 +230,17 @@ class Registry:
         except NotFound:  # The CPU may have been split otherwise.
             worker = await self._placement.worker(OpenTile(device=kind_of(device)))
         await self._placement.claim(worker)
-        instance = self._instances.hold(worker, request.source, request.options, _OWN_USER)
-        try:
+        with self._instances.hold(worker, request.source, request.options, _OWN_USER) as reference:
+            check = SetHandle(model=reference.instance.id, serving=request.serving, options=request.options)
             for attempts_left in range(3, -1, -1):
                 with suppress(DeviceLost) if attempts_left else ExitStack():
-                    set_handle = SetHandle(model=instance.id, serving=request.serving, options=request.options)
-                    await worker.call(await self._instances.load(instance), Command(set_handle=set_handle))
+                    await worker.call(await self._instances.load(reference.instance), Command(set_handle=check))
                     break
-            await self._set(request, instance)
-        finally:
-            self._instances.release(instance)
+            await self._set(request, reference)
 
     async def _load_configured(self, name: str, model: dict[str, Any]) -> None:
-        origin, device = await asyncio.to_thread(ModelSource, model.pop("path")), model.pop("device")
+        files, device = await asyncio.to_thread(ModelSource, model.pop("path")), model.pop("device")
         compile_options, serving = options.load_options(model)
         with ExitStack() as leases:
-            while True:
-                try:
-                    whole = await self._sources.complete(origin.source, _OWN_USER, leases, program=False)
-                    break
-                except Incomplete as incomplete:
-                    await asyncio.to_thread(origin.add, list(incomplete.need.names))
-                    for digest in incomplete.need.digests:
-                        await asyncio.to_thread(self._store, origin, digest, leases)
-            await self._load(
-                device, LoadRequest(name=name, source=whole.source, options=compile_options, serving=serving)
-            )
-
-    def _store(self, origin: ModelSource, digest: str, leases: ExitStack) -> None:
-        upload = None
-        for blob, offset, data in origin.pieces(digest):
-            if upload is None:
-                leases.callback((upload := Upload(self._sources.store, blob, _OWN_USER, self._settings())).close)
-            if lease := upload.write(offset, data):
-                leases.enter_context(lease)
-
-
-async def _notify(client: Client, notice: Reply) -> None:
-    await client.send(notice, None)
+            source = await self._sources.read_local(files, _OWN_USER, self._settings.now, leases)
+            await self._load(device, LoadRequest(name=name, source=source, options=compile_options, serving=serving))

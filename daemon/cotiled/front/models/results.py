@@ -9,7 +9,7 @@ from cotile_proto.v1.service_pb2 import FetchRequest
 from cotiled.store.cache import CompileCache, Entry
 
 #: How long a result that nobody fetches is kept from eviction.
-_PATIENCE = 60.0
+_KEPT_SECONDS = 60.0
 _MOST_PINNED, _MOST_REMEMBERED = 256, 4096
 _GONE = "this user has no such compiled result, or the result no such file; compile it again"
 
@@ -69,7 +69,7 @@ class Results:
     def _renew(self, pin: _Pin) -> None:
         if pin.timer:
             pin.timer.cancel()
-        pin.timer = asyncio.get_running_loop().call_later(_PATIENCE, self._unpin, pin)
+        pin.timer = asyncio.get_running_loop().call_later(_KEPT_SECONDS, self._unpin, pin)
 
     def _unpin(self, pin: _Pin) -> None:
         assert pin.timer

@@ -1,17 +1,20 @@
 """Works out, with a client, all the files of its model, and whether it has uploaded each."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from typing import NamedTuple
 
 from cotile_proto import __version__, blobs
 from cotile_proto.errors import InvalidModel
+from cotile_proto.model_source import ModelSource
 from cotile_proto.v1.internal_pb2 import Command, Inspect, Inspection, Staged
 from cotile_proto.v1.model_pb2 import Blob, Source
 from cotile_proto.v1.service_pb2 import Need
+from cotiled.config.settings import Settings
 from cotiled.front.supervisor.jobs import Jobs
 from cotiled.front.tasks import Once, leased
-from cotiled.store.models import ModelStore, checked
+from cotiled.store.models import ModelStore, Upload, checked
 
 #: What the main file is called in a staged folder.
 _MAIN = "cotile-main.onnx"
@@ -56,7 +59,7 @@ class Sources:
             raise Incomplete(Need(digests=missing))
 
     async def complete(self, offered: Source, owner: str, leases: ExitStack, *, program: bool) -> Whole:
-        """Raises Incomplete with what the client must supply next."""
+        """Returns a source with all its files, or raises Incomplete with what the client must supply next."""
         source = Source(main=offered.main, label=offered.label[:200])
         self.hold(source, owner, leases)
         if program:
@@ -72,6 +75,25 @@ class Sources:
         if names:
             self.hold(source, owner, leases)
         return Whole(source, inspection.native)
+
+    async def read_local(self, files: ModelSource, owner: str, settings: Settings, leases: ExitStack) -> Source:
+        """Brings a model of the daemon's own into the store, as a client would upload it."""
+
+        def store(digest: str) -> None:
+            upload = None
+            for blob, offset, data in files.pieces(digest):
+                if upload is None:
+                    leases.callback((upload := Upload(self.store, blob, owner, settings)).close)
+                if lease := upload.write(offset, data):
+                    leases.enter_context(lease)
+
+        while True:
+            try:
+                return (await self.complete(files.source, owner, leases, program=False)).source
+            except Incomplete as incomplete:
+                await asyncio.to_thread(files.add, list(incomplete.need.names))
+                for digest in incomplete.need.digests:
+                    await asyncio.to_thread(store, digest)
 
     async def _inspect(self, source: Source, owner: str) -> Inspection:
         key = f"{__version__}-{key_of(source)}"  # Another version may find more in the same files.

@@ -1,7 +1,7 @@
 """Prometheus metrics, made from the same status that clients see. No label holds a client's free text."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Metric, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -9,30 +9,28 @@ from prometheus_client.registry import Collector
 
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.v1.status_pb2 import Memory, Status
-from cotiled.front.front import Front
-from cotiled.front.monitoring.status import status
 from cotiled.logs import log
 
 _COUNTED = {
     "requests": "Runs and launches that ended.",
     "failures": "Those of them that failed.",
-    "merged": "Those of them that ran merged with others.",
+    "merged": "Those of them that ran in a batch.",
     "device_seconds": "The tile's time that they took.",
 }
 
 
 class _Collector(Collector):
-    def __init__(self, front: Front) -> None:
-        self._front, self._loop = front, asyncio.get_running_loop()
+    def __init__(self, status: Callable[[], Status]) -> None:
+        self._get_status, self._loop = status, asyncio.get_running_loop()
 
     async def _status(self) -> Status:
-        return status(self._front, None)
+        return self._get_status()
 
     def collect(self) -> Iterator[Metric]:
-        """Called on the HTTP server's thread."""
+        """Makes the metrics. It is called on the HTTP server's thread."""
         now = asyncio.run_coroutine_threadsafe(self._status(), self._loop).result(10)
         yield GaugeMetricFamily("cotile_clients", "Connected clients.", len(now.clients))
-        yield GaugeMetricFamily("cotile_models", "Loaded copies.", len(now.models))
+        yield GaugeMetricFamily("cotile_models", "Loaded model instances.", len(now.models))
         yield GaugeMetricFamily("cotile_warnings", "What needs an operator; see the status.", len(now.warnings))
         yield GaugeMetricFamily("cotile_resident_bytes", "Of all the daemon's processes.", now.memory.resident_bytes)
         yield GaugeMetricFamily("cotile_compiling", "Compiles under way or waiting.", now.totals.compiling)
@@ -73,10 +71,10 @@ def _devices(now: Status) -> Iterator[Metric]:
     yield from (queued, restarts, memory, latency)
 
 
-def serve_metrics(front: Front) -> None:
+def serve_metrics(address: str, status: Callable[[], Status]) -> None:
     registry = CollectorRegistry()
-    registry.register(_Collector(front))
-    host, _, port = front.settings.metrics_listen.rpartition(":")
+    registry.register(_Collector(status))
+    host, _, port = address.rpartition(":")
     try:
         server, _ = start_http_server(int(port), host.strip("[]"), registry)
     except OSError as error:

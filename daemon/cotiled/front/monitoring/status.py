@@ -2,16 +2,42 @@
 
 import os
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import Protocol
 
 import psutil
 
 from cotile_proto import __version__
-from cotile_proto.v1.status_pb2 import Memory, ModelStatus, Status
+from cotile_proto.v1.status_pb2 import ClientStatus, Memory, ModelStatus, Policy, Status, Totals
 from cotiled import installation
-from cotiled.front.front import Front
-from cotiled.front.sessions.table import Client
+from cotiled.config.settings import LiveSettings, Settings
+from cotiled.front.identity import Identity
+from cotiled.front.lifecycle import Lifecycle
+from cotiled.front.models.handles import HandleTable
+from cotiled.front.models.instances import Instances
+from cotiled.front.models.registry import Registry
 from cotiled.front.supervisor import process
+from cotiled.front.supervisor.devices import DeviceCatalog
+from cotiled.front.supervisor.jobs import Jobs
+from cotiled.front.supervisor.placement import Placement
+
+
+class Client(Protocol):
+    """What the status shows of a session."""
+
+    id: int
+    identity: Identity
+    transport: str
+    name: str
+    owner: str
+    greeted: bool
+    handles: HandleTable
+
+
+def policy_of(settings: Settings) -> Policy:
+    return Policy(lts=settings.lts, sync_each_submission=settings.sync_each_submission)
 
 
 def _resident(pid: int) -> int:
@@ -20,62 +46,77 @@ def _resident(pid: int) -> int:
     return 0
 
 
-def status(front: Front, viewer: Client | None) -> Status:
-    """A viewer who is no administrator is not told what other users' models and programs are."""
-    sees_all = viewer is None or viewer.identity.is_administrator(front.settings)
-    result = Status(pid=os.getpid(), version=__version__, policy=front.policy(), totals=front.compiler.totals)
-    result.uptime_seconds = time.monotonic() - front.started
-    result.memory.resident_bytes = sum(map(_resident, [os.getpid(), *(job.pid for job in front.jobs.children)]))
-    workers = front.placement.workers
+@dataclass
+class StatusReporter:
+    settings: LiveSettings
+    lifecycle: Lifecycle
+    devices: DeviceCatalog
+    placement: Placement
+    jobs: Jobs
+    instances: Instances
+    registry: Registry
+    totals: Totals
+    clients: Callable[[], Sequence[Client]]
 
-    for device in front.catalog.known():
-        entry = result.devices.add(name=device.name)
-        if worker := workers.get(device.name):
-            entry.MergeFrom(worker.statistics.device)
-            entry.restarts, entry.clients = worker.restarts, len(front.placement.clients_of(worker))
-            if worker.child:
-                entry.worker_pid = worker.child.pid
-                entry.memory.resident_bytes = _resident(worker.child.pid)
-        for name in Memory.DESCRIPTOR.fields_by_name:
-            setattr(result.memory, name, getattr(result.memory, name) + getattr(entry.memory, name))
+    def status(self, viewer: Client | None = None) -> Status:
+        """A viewer who is no administrator is not told what other users' models and programs are."""
+        sees_all = viewer is None or viewer.identity.is_administrator(self.settings.now)
+        result = Status(pid=os.getpid(), version=__version__, policy=policy_of(self.settings.now), totals=self.totals)
+        result.uptime_seconds = time.monotonic() - self.lifecycle.started
+        result.memory.resident_bytes = sum(map(_resident, [os.getpid(), *(job.pid for job in self.jobs.processes)]))
+        self._add_devices(result)
+        self._add_clients(result, viewer)
+        self._add_models(result, None if sees_all else viewer)
+        for name, why in self.registry.failed.items():
+            result.warnings.append(f"the model named {name!r} could not be loaded" + (f": {why}" if sees_all else ""))
+        if installation.stamp() != process.INSTALLED:
+            result.warnings.append(process.CHANGED)
+        return result
 
-    pushed = {statistics.id: statistics for worker in workers.values() for statistics in worker.statistics.clients}
-    for client in front.clients.all():
-        # A connection that only looks on, as `cotile status` does, is not among the clients.
-        if client.greeted and (client.worker or client is not viewer):
-            shown = result.clients.add(id=client.id, transport=client.transport)
-            shown.device = client.worker.device.name if client.worker else ""
-            if client.id in pushed:
-                shown.MergeFrom(pushed[client.id])
-            if viewer is None or viewer.identity.uid is not None or viewer.owner == client.owner:
-                shown.MergeFrom(type(shown)(pid=client.identity.pid, uid=client.identity.uid, name=client.name))
+    def _add_devices(self, result: Status) -> None:
+        for device in self.devices.known():
+            entry = result.devices.add(name=device.name)
+            if worker := self.placement.workers.get(device.name):
+                entry.MergeFrom(worker.statistics.device)
+                entry.restarts, entry.clients = worker.restarts, len(self.placement.attached_to(worker))
+                if worker.process:
+                    entry.worker_pid = worker.process.pid
+                    entry.memory.resident_bytes = _resident(worker.process.pid)
+            for name in Memory.DESCRIPTOR.fields_by_name:
+                setattr(result.memory, name, getattr(result.memory, name) + getattr(entry.memory, name))
 
-    used = {statistics.id: statistics for worker in workers.values() for statistics in worker.statistics.models}
-    holders = [{holding.instance.id for holding in client.holdings.values()} for client in front.clients.all()]
-    for instance in front.instances.all.values():
-        names = sorted(name for name, named in front.names.all.items() if named.instance.key == instance.key)
-        visible = sees_all or names or (viewer and viewer.owner in instance.owners)
-        if instance.child and instance.record:
-            model = ModelStatus(
-                id=instance.id, names=names, device=instance.worker.device.name, precision=instance.record.precision
-            )
-            model.clients, model.not_merged = (
-                sum(instance.id in held for held in holders),
-                instance.record.signature.unmergeable,
-            )
-            model.MergeFrom(used.get(instance.id, ModelStatus()))
-            if visible:
-                model.label, model.digest = instance.source.label, instance.source.main.digest
-            elif model.not_merged:
-                model.not_merged = "its rows are not independent"
-            (result.programs if instance.recipe.program else result.models).append(model)
-        elif visible and front.instances.is_quarantined(instance):
-            result.warnings.append(
-                f"{instance.source.label!r} is set aside for crashing the worker; SIGHUP lets it try again"
-            )
+    def _add_clients(self, result: Status, viewer: Client | None) -> None:
+        pushed = {entry.id: entry for worker in self.placement.workers.values() for entry in worker.statistics.clients}
+        for client in self.clients():
+            worker = client.handles.client.worker
+            # A connection that only looks on, as `cotile status` does, is not among the clients.
+            if client.greeted and (worker or client is not viewer):
+                shown = result.clients.add(id=client.id, transport=client.transport)
+                shown.device = worker.device.name if worker else ""
+                if client.id in pushed:
+                    shown.MergeFrom(pushed[client.id])
+                if viewer is None or viewer.identity.uid is not None or viewer.owner == client.owner:
+                    shown.MergeFrom(ClientStatus(pid=client.identity.pid, uid=client.identity.uid, name=client.name))
 
-    for name, why in front.names.failed.items():
-        result.warnings.append(f"the model named {name!r} could not be loaded" + (f": {why}" if sees_all else ""))
-    if installation.stamp() != process.INSTALLED:
-        result.warnings.append(process.CHANGED)
-    return result
+    def _add_models(self, result: Status, restricted: Client | None) -> None:
+        """`restricted` is a viewer who sees only named models and its own."""
+        pushed = {entry.id: entry for worker in self.placement.workers.values() for entry in worker.statistics.models}
+        holders = [{handle.instance.id for handle in client.handles.all.values()} for client in self.clients()]
+        for instance in self.instances.all.values():
+            names = sorted(name for name, named in self.registry.all.items() if named.instance.key == instance.key)
+            visible = not restricted or names or restricted.owner in instance.owners
+            if instance.process and (record := instance.record):
+                model = ModelStatus(id=instance.id, names=names, device=instance.worker.device.name)
+                model.precision, model.not_merged = record.precision, record.signature.unmergeable
+                model.clients = sum(instance.id in held for held in holders)
+                model.MergeFrom(pushed.get(instance.id, ModelStatus()))
+                if visible:
+                    model.label, model.digest = instance.source.label, instance.source.main.digest
+                elif model.not_merged:
+                    model.not_merged = "its rows are not independent"
+                (result.programs if instance.recipe.program else result.models).append(model)
+            elif visible and self.instances.quarantine.holds(instance.key):
+                result.warnings.append(
+                    f"{instance.source.label!r} is set aside in quarantine for crashing the worker; "
+                    "SIGHUP lets it try again"
+                )

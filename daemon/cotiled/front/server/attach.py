@@ -16,10 +16,12 @@ from cotile_proto.ipc import packets
 from cotile_proto.v1 import service_pb2
 from cotile_proto.v1.service_pb2 import Progress, Reply, Request
 from cotile_proto.v1.values_pb2 import Empty
-from cotiled.front.front import Front
+from cotiled.config.settings import LiveSettings, Settings
 from cotiled.front.server.auth import Authenticator, Context, abort, parse
 from cotiled.front.server.relay import Payloads, Relay, send_in_chunks
-from cotiled.front.sessions.session import Conversation, carry_out
+from cotiled.front.sessions.connection import Connection
+from cotiled.front.sessions.handlers import Handlers
+from cotiled.front.sessions.session import Sessions
 from cotiled.front.tasks import spawn
 
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["Cotile"]
@@ -29,8 +31,8 @@ _FOR_THE_WORKER = {field.name for field in Request.DESCRIPTOR.fields if field.nu
 class _Attached:
     """One Attach stream."""
 
-    def __init__(self, front: Front, context: Context) -> None:
-        self._front, self._context = front, context
+    def __init__(self, context: Context, sessions: Sessions, handlers: Handlers, settings: Settings) -> None:
+        self._context, self._sessions, self._handlers, self._settings = context, sessions, handlers, settings
         self._writing = asyncio.Lock()
         self.relay: Relay | None = None
 
@@ -39,7 +41,7 @@ class _Attached:
             with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # The reader sees the stream end.
                 await self._context.write(message)
 
-    async def _send(self, reply: Reply, fd: int | None = None) -> None:
+    async def _send(self, reply: Reply) -> None:
         await self._write(reply.SerializeToString())
 
     async def _take_tile(self, reply: Reply, sock: socket.socket) -> None:
@@ -51,35 +53,33 @@ class _Attached:
 
     async def serve(self, messages: AsyncIterator[bytes], auth: Authenticator, gathering: Counter[str]) -> None:
         try:
-            client = self._front.clients.add(auth.identify(self._context)[0], "grpc", self._send)
+            identity = auth.identify(self._context)[0]
+            connection = Connection(self._sessions, self._handlers, identity, "grpc", self._send, self._take_tile)
         except Error as error:
             return await self._send(Reply(failure=to_failure(error)))
-        self._payloads = Payloads(self._front.settings, client.identity.user, gathering)
-        conversation = Conversation(self._front, client, self._take_tile)
+        self._payloads = Payloads(self._settings, identity.user, gathering)
         try:
             async for message in messages:
-                await self._route(message, parse(Request, message), conversation)
+                await self._route(message, parse(Request, message), connection)
         except Error as error:
             await self._send(Reply(failure=to_failure(error)))
         finally:
-            conversation.end()
+            connection.close()
             self._payloads.close()
             if self.relay:
                 self.relay.close()
 
-    async def _route(self, message: bytes, request: Request, conversation: Conversation) -> None:
+    async def _route(self, message: bytes, request: Request, connection: Connection) -> None:
         name = request.WhichOneof("operation")
         if name == "chunk":
             return self._payloads.add(request.id, request.chunk.data)
         fd = self._payloads.take(request.id)
         try:
             relay = self.relay if self.relay and not self.relay.ended.done() else None
-            if relay and (
-                name in _FOR_THE_WORKER or (name == "cancel" and not conversation.has(request.cancel.request))
-            ):
+            if relay and (name in _FOR_THE_WORKER or (name == "cancel" and not connection.has(request.cancel.request))):
                 await relay.send(message, fd)
             elif name not in _FOR_THE_WORKER:
-                await conversation.hear(request)
+                await connection.hear(request)
             elif request.id:
                 lost = DeviceLost("this client has no tile: send OpenTile, at first and after a worker is lost")
                 await self._send(Reply(id=request.id, failure=to_failure(lost)))
@@ -88,13 +88,15 @@ class _Attached:
 
 
 class CotileService:
-    def __init__(self, front: Front, auth: Authenticator) -> None:
-        self._front, self._auth = front, auth
+    name = SERVICE.full_name
+
+    def __init__(self, settings: LiveSettings, auth: Authenticator, sessions: Sessions, handlers: Handlers) -> None:
+        self._settings, self._auth, self._sessions, self._handlers = settings, auth, sessions, handlers
         self._streams: dict[_Attached, asyncio.Task[None]] = {}
         self._gathering: Counter[str] = Counter()
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """A call is matched to its operation, and to its result, by their messages' types."""
+        """Matches each call to its operation, and to its result, by their messages' types."""
         operations = {field.message_type: field.name for field in Request.DESCRIPTOR.fields}
         handlers: dict[str, Any] = {"Attach": grpc.stream_stream_rpc_method_handler(self._attach)}
         for method in SERVICE.methods:
@@ -110,7 +112,7 @@ class CotileService:
         return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
 
     async def _attach(self, messages: AsyncIterator[bytes], context: Context) -> None:
-        stream = _Attached(self._front, context)
+        stream = _Attached(context, self._sessions, self._handlers, self._settings.now)
         task = self._streams[stream] = spawn(stream.serve(messages, self._auth, self._gathering))
         try:
             await asyncio.wait([task])
@@ -121,8 +123,7 @@ class CotileService:
     def _single(self, operation: str, takes: Any, streams: bool) -> Callable[[bytes, Context], Awaitable[Any]]:
         async def serve(message: bytes, context: Context) -> Any:
             try:
-                with self._front.working():
-                    reply = await self._carry_out(Request(**{operation: parse(takes, message)}), context, streams)
+                reply = await self._carry_out(Request(**{operation: parse(takes, message)}), context, streams)
             except Exception as error:
                 await abort(context, error)
             if streams:
@@ -133,13 +134,10 @@ class CotileService:
         return serve
 
     async def _carry_out(self, request: Request, context: Context, streams: bool) -> Reply:
-        async def no_notices(reply: Reply, fd: int | None) -> None:
-            pass
-
         identity, attached = self._auth.identify(context)
-        client = attached or self._front.clients.add(identity, "grpc", no_notices)
+        session = attached or self._sessions.open(identity, "grpc")
         stages: asyncio.Queue[str | None] = asyncio.Queue()
-        work = asyncio.ensure_future(carry_out(self._front, client, request, stages.put_nowait))
+        work = asyncio.ensure_future(self._handlers.handle(session, request, stages.put_nowait))
         work.add_done_callback(lambda _: stages.put_nowait(None))
         try:
             while (stage := await stages.get()) is not None:
@@ -149,12 +147,18 @@ class CotileService:
         finally:
             work.cancel()
             if not attached:
-                self._front.holdings.leave(client)
-            elif client.key not in self._front.clients.by_key:  # It left while this call had its upload.
-                client.close_files()
+                self._sessions.close(session)
+            elif session.key not in self._sessions.by_key:  # It left while this call had its upload.
+                session.uploads.close()
+
+    async def ready(self) -> None:
+        """It is ready at once."""
+
+    def close(self) -> None:
+        """The handlers refuse new work by themselves."""
 
     async def end_streams(self) -> None:
-        """After the workers have gone: passes on their last replies, and ends every Attach."""
+        """Passes on the last replies of the workers, which have gone, and ends every Attach."""
         if relays := [stream.relay.ended for stream in self._streams if stream.relay]:
             await asyncio.wait(relays, timeout=5)
         for task in self._streams.values():

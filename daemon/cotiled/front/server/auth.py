@@ -10,9 +10,9 @@ from google.protobuf.message import DecodeError, Message
 from cotile_proto.errors import InvalidArgument, PermissionDenied, to_failure
 from cotile_proto.v1.values_pb2 import Failure
 from cotiled.config import load
-from cotiled.front.front import Front
+from cotiled.config.settings import LiveSettings
 from cotiled.front.identity import Identity
-from cotiled.front.sessions.table import Client
+from cotiled.front.sessions.session import Session, Sessions
 
 Context = grpc.aio.ServicerContext[Any, Any]
 M = TypeVar("M", bound=Message)
@@ -42,7 +42,7 @@ async def abort(context: Context, error: BaseException) -> NoReturn:
 
 
 def parse(kind: type[M], message: bytes) -> M:
-    """Not left to gRPC, which would answer UNKNOWN and print a traceback."""
+    """Parses a request. Left to itself, gRPC would answer UNKNOWN and print a traceback."""
     try:
         return kind.FromString(message)
     except DecodeError:
@@ -50,17 +50,17 @@ def parse(kind: type[M], message: bytes) -> M:
 
 
 class Authenticator:
-    def __init__(self, front: Front) -> None:
-        self._front = front
-        private = not front.settings.socket_mode & 0o077
+    def __init__(self, settings: LiveSettings, sessions: Sessions) -> None:
+        self._settings, self._sessions = settings, sessions
+        private = not settings.now.socket_mode & 0o077
         self._local, self._guest = Identity(os.geteuid() if private else None), Identity(None)
         self.read_token()
 
     def read_token(self) -> None:
-        path = self._front.settings.token_file
+        path = self._settings.now.token_file
         self._token = f"Bearer {load.read_token(path)}".encode() if path else b""
 
-    def identify(self, context: Context) -> tuple[Identity, Client | None]:
+    def identify(self, context: Context) -> tuple[Identity, Session | None]:
         """The caller, and the attached client that it acts for, if any."""
         metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
         local = context.peer().startswith("unix:")
@@ -71,7 +71,7 @@ class Authenticator:
         ):
             raise PermissionDenied("the daemon demands its token on TCP: pass token=, or set COTILE_TOKEN")
         if key := metadata.get("cotile-client") or metadata.get("cotile-identity"):
-            if not (client := self._front.clients.by_key.get(key)):
+            if not (session := self._sessions.by_key.get(key)):
                 raise PermissionDenied("that key is no connected client's")
-            return client.identity, client if "cotile-client" in metadata else None
+            return session.identity, session if "cotile-client" in metadata else None
         return self._local if local else self._guest, None

@@ -10,16 +10,17 @@ from cotile_proto.errors import Error, to_failure
 from cotile_proto.ipc import packets
 from cotile_proto.v1.service_pb2 import Reply, Request
 from cotiled.front import identity
-from cotiled.front.front import Front
 from cotiled.front.peer import Peer
-from cotiled.front.sessions.session import Conversation
+from cotiled.front.sessions.connection import Connection
+from cotiled.front.sessions.handlers import Handlers
+from cotiled.front.sessions.session import Sessions
 from cotiled.front.tasks import spawn
 from cotiled.logs import log
 
 
 class DirectServer:
-    def __init__(self, front: Front, path: str) -> None:
-        self._front = front
+    def __init__(self, path: str, sessions: Sessions, handlers: Handlers, max_message: int) -> None:
+        self._sessions, self._handlers, self._max_message = sessions, handlers, max_message
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind(path)
         self._listener.listen(1024)
@@ -41,30 +42,29 @@ class DirectServer:
         self._accepting.cancel()
 
     async def _serve(self, sock: socket.socket) -> None:
-        peer = Peer(sock, self._front.settings.max_message)
+        peer = Peer(sock, self._max_message)
 
-        async def send(reply: Reply, fd: int | None) -> None:
+        async def send(reply: Reply, fd: int | None = None) -> None:
             await peer.send(reply.SerializeToString(), fd)
 
         async def hand_over(reply: Reply, tile: socket.socket) -> None:
             with tile:
                 await send(reply, tile.fileno())
 
-        conversation = None
+        connection = None
         try:
-            client = self._front.clients.add(identity.of_peer(sock), "direct", send)
-            conversation = Conversation(self._front, client, hand_over)
+            connection = Connection(self._sessions, self._handlers, identity.of_peer(sock), "direct", send, hand_over)
             while True:
                 message, fd = await peer.receive()
                 packets.close(fd)
-                await conversation.hear(Request.FromString(message))
+                await connection.hear(Request.FromString(message))
                 await asyncio.sleep(0)  # A client that never pauses must not have the loop to itself.
         except Error as error:
             with suppress(TimeoutError):
-                await asyncio.wait_for(send(Reply(failure=to_failure(error)), None), 1)
+                await asyncio.wait_for(send(Reply(failure=to_failure(error))), 1)
         except (EOFError, DecodeError):
             pass
         finally:
             peer.close()
-            if conversation:
-                conversation.end()
+            if connection:
+                connection.close()

@@ -1,32 +1,41 @@
 """The gRPC server: its services, and where it listens."""
 
 import asyncio
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
 
 import grpc
 from grpc_reflection.v1alpha import reflection
 
 from cotile_proto.errors import InvalidArgument
 from cotiled.config.settings import Settings
-from cotiled.front.front import Front
-from cotiled.front.kserve import service as inference
 from cotiled.front.server import health
-from cotiled.front.server.attach import SERVICE, CotileService
-from cotiled.front.server.auth import Authenticator
 from cotiled.front.tasks import spawn
 from cotiled.logs import log
 
 
+class Service(Protocol):
+    name: str
+
+    def handler(self) -> grpc.GenericRpcHandler: ...
+
+    async def ready(self) -> None:
+        """Returns when a balancer may send it calls."""
+
+    def close(self) -> None:
+        """Takes no more requests."""
+
+    async def end_streams(self) -> None: ...
+
+
 class GrpcServer:
-    def __init__(self, front: Front) -> None:
-        self._front, settings = front, front.settings
-        self.auth = Authenticator(front)
-        self._cotile = CotileService(front, self.auth)
-        self._inference = inference.InferenceService(front, self.auth)
-        services = [SERVICE.full_name, inference.SERVICE.full_name]
-        self._health = health.Health(services)
+    def __init__(self, settings: Settings, services: Sequence[Service]) -> None:
+        self._settings, self._services = settings, services
+        names = [service.name for service in services]
+        self._health = health.Health(names)
         self.server = grpc.aio.server(
-            handlers=[self._inference.handler(), self._cotile.handler(), self._health.handler()],
+            handlers=[*(service.handler() for service in services), self._health.handler()],
             options=[
                 ("grpc.max_receive_message_length", settings.max_message),
                 ("grpc.max_send_message_length", -1),
@@ -39,10 +48,10 @@ class GrpcServer:
                 ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
             ],
         )
-        reflection.enable_server_reflection([*services, health.SERVICE.full_name, reflection.SERVICE_NAME], self.server)
+        reflection.enable_server_reflection([*names, health.SERVICE.full_name, reflection.SERVICE_NAME], self.server)
 
     async def start(self) -> None:
-        settings = self._front.settings
+        settings = self._settings
         self.server.add_insecure_port("unix:" + settings.socket.replace("%", "%25"))  # gRPC decodes it as a URI.
         if settings.listen:
             try:
@@ -59,28 +68,28 @@ class GrpcServer:
             log.info(
                 "listening on TCP", host=settings.listen.rpartition(":")[0], port=port, tls=bool(settings.tls_cert)
             )
-        self._health.serve("", SERVICE.full_name)
-        spawn(self._announce_models())
+        self._health.serve("")
+        for service in self._services:
+            spawn(self._announce(service))
         await self.server.start()
 
-    async def _announce_models(self) -> None:
-        """A balancer should send nothing here until the named models have come back."""
-        while arriving := [task for task in self._front.names.arriving.values() if not task.done()]:
-            await asyncio.wait(arriving)
-        self._health.serve(inference.SERVICE.full_name)
+    async def _announce(self, service: Service) -> None:
+        await service.ready()
+        self._health.serve(service.name)
 
-    async def give_notice(self) -> None:
-        """Reports NOT_SERVING, and serves inference on until the balancers have had stop_notice to see that."""
+    async def give_notice(self, seconds: float) -> None:
+        """Reports NOT_SERVING, and serves on until the balancers have had this long to see that."""
         self._health.stop()
         try:
-            await asyncio.sleep(self._front.settings.stop_notice)
+            await asyncio.sleep(seconds)
         finally:
-            self._inference.close()
+            for service in self._services:
+                service.close()
         await asyncio.sleep(0)  # What a stream has just read begins, and so counts as in flight.
 
     async def end_streams(self) -> None:
-        await self._cotile.end_streams()
-        await self._inference.end_streams()
+        for service in self._services:
+            await service.end_streams()
 
 
 def _credentials(settings: Settings) -> grpc.ServerCredentials:

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
@@ -11,7 +10,7 @@ from cotile_proto.errors import CompileError, LimitExceeded
 from cotile_proto.text import format_size
 from cotile_proto.v1.internal_pb2 import Command, Response
 from cotiled import host
-from cotiled.config.settings import Settings
+from cotiled.config.settings import LiveSettings
 from cotiled.drivers.common import targets
 from cotiled.front.supervisor.process import ChildProcess, ProcessEnded
 from cotiled.front.tasks import Progress
@@ -33,13 +32,13 @@ def _memory(pid: int) -> int:
 
 
 class Jobs:
-    def __init__(self, settings: Callable[[], Settings]) -> None:
+    def __init__(self, settings: LiveSettings) -> None:
         self._settings = settings
-        self._compiles = asyncio.Semaphore(settings().compile_jobs)
+        self._compiles = asyncio.Semaphore(settings.now.compile_jobs)
         #: Inspecting and discovering are short, and do not wait behind compiles.
         self._lookups = asyncio.Semaphore(2)
         self._idle: dict[ChildProcess, tuple[str, asyncio.TimerHandle]] = {}
-        self.children: set[ChildProcess] = set()
+        self.processes: set[ChildProcess] = set()
 
     async def run(self, user: str, command: Command, progress: Progress | None = None) -> Response:
         """Cancelling this kills the job."""
@@ -49,22 +48,22 @@ class Jobs:
             progress("waiting for other compiles")
         async with slots:
             child = self._take(user)
-            command.settings = self._settings().to_json()
+            command.settings = self._settings.now.to_json()
             try:
-                report = await self._supervise(child, asyncio.ensure_future(child.call(command, progress=progress)))
+                response = await self._supervise(child, asyncio.ensure_future(child.call(command, progress=progress)))
             except BaseException:
                 child.kill()
                 await asyncio.wait([child.ended], timeout=5)  # Its files are removed next.
                 raise
             # Discovery loads every provider, and a compile should meet only its own.
-            spoilt = command.HasField("discover") or targets.spoils_job(
+            tainted = command.HasField("discover") or targets.taints_job(
                 command.compile.targets, command.compile.options
             )
-            if spoilt or (compiling and _memory(child.pid) > _BLOATED):
+            if tainted or (compiling and _memory(child.pid) > _BLOATED):
                 child.kill()
             else:
                 self._idle[child] = user, asyncio.get_running_loop().call_later(_IDLE, self._retire, child)
-            return report
+            return response
 
     def _take(self, user: str) -> ChildProcess:
         for child, (owner, timer) in self._idle.items():
@@ -72,9 +71,9 @@ class Jobs:
                 timer.cancel()
                 del self._idle[child]
                 return child
-        child = ChildProcess("cotiled.compile", self._settings())
-        self.children.add(child)
-        child.on_end = lambda _: (self.children.discard(child), self._retire(child))  # type: ignore[func-returns-value]
+        child = ChildProcess("cotiled.compile", self._settings.now)
+        self.processes.add(child)
+        child.on_end = lambda _: (self.processes.discard(child), self._retire(child))  # type: ignore[func-returns-value]
         return child
 
     def _retire(self, child: ChildProcess) -> None:
@@ -82,7 +81,7 @@ class Jobs:
         child.kill()
 
     async def _supervise(self, child: ChildProcess, call: asyncio.Future[Response]) -> Response:
-        settings, began = self._settings(), time.monotonic()
+        settings, began = self._settings.now, time.monotonic()
         try:
             while not (await asyncio.wait([call], timeout=0.1))[0]:
                 if time.monotonic() - began > settings.compile_timeout:

@@ -88,14 +88,14 @@ class ChildProcess:
         self._waiting[command.id] = answer, progress
         try:
             await self._peer.send(command.SerializeToString(), fd)
-            report: Response = await answer
+            response: Response = await answer
         finally:
             del self._waiting[command.id]
-        if report.HasField("failure"):
-            log.debug("an order failed", child=self.pid, error=report.failure.message)
-            report.failure.message = self._paths.sub("", report.failure.message)
-            raise from_failure(report.failure)
-        return report
+        if response.HasField("failure"):
+            log.debug("a command failed", child=self.pid, error=response.failure.message)
+            response.failure.message = self._paths.sub("", response.failure.message)
+            raise from_failure(response.failure)
+        return response
 
     def tell(self, command: Command) -> None:
         spawn(self._peer.send(command.SerializeToString()))
@@ -133,20 +133,20 @@ class ChildProcess:
             await asyncio.sleep(0.001 + waited / 8)
         return status
 
-    def _hear(self, report: Response) -> None:
-        if report.HasField("installation") and report.installation != INSTALLED:
-            log.error(CHANGED, was=INSTALLED, now=report.installation)
+    def _hear(self, response: Response) -> None:
+        if response.HasField("installation") and response.installation != INSTALLED:
+            log.error(CHANGED, was=INSTALLED, now=response.installation)
             self._failure = Unsupported(CHANGED)
             self.kill()
-        elif not report.id:
-            self.on_response(report)
-        elif waiting := self._waiting.get(report.id):
+        elif not response.id:
+            self.on_response(response)
+        elif waiting := self._waiting.get(response.id):
             answer, progress = waiting
-            if report.HasField("progress"):
+            if response.HasField("progress"):
                 if progress:
-                    progress(report.progress)
+                    progress(response.progress)
             elif not (answer.done() or self._failure):
-                answer.set_result(report)
+                answer.set_result(response)
 
 
 def _log_output(pipe: IO[bytes], pid: int, level: str) -> None:

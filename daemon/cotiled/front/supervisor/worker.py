@@ -13,7 +13,7 @@ from cotile_proto.errors import DeviceLost, Error, Unavailable, Unsupported
 from cotile_proto.v1.internal_pb2 import Command, IsolatedRetry, Response, Statistics
 from cotile_proto.v1.model_pb2 import Device
 from cotiled.child import CONTEXT_LOST
-from cotiled.config.settings import Settings
+from cotiled.config.settings import LiveSettings
 from cotiled.front.supervisor.process import ChildProcess, ProcessEnded, describe_status
 from cotiled.front.tasks import Once
 from cotiled.logs import log
@@ -33,18 +33,23 @@ _FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHU
 class Loss(NamedTuple):
     how: str
     #: Whether a load that was under way may be the cause: it was no kill from outside, and no run's hang.
-    suspect_loads: bool
-    #: The retry that it was running alone, if that is to blame.
+    blames_loads: bool
+    #: The isolated retry that it was running, if that is to blame.
     culprit: IsolatedRetry | None
 
 
 class Worker:
-    def __init__(self, device: Device, settings: Callable[[], Settings]) -> None:
-        self.device, self._settings = device, settings
-        self.on_response: Callable[[Response], object] = lambda _: None
-        self.on_loss: Callable[[Loss], object] = lambda _: None
+    def __init__(
+        self,
+        device: Device,
+        settings: LiveSettings,
+        on_response: Callable[[Response], object],
+        on_loss: "Callable[[Worker, Loss], object]",
+    ) -> None:
+        """`on_response` gets what the worker says unasked about its models."""
+        self.device, self._settings, self._on_response, self._on_loss = device, settings, on_response, on_loss
         #: Set while the worker is up and has opened its device.
-        self.child: ChildProcess | None = None
+        self.process: ChildProcess | None = None
         self.statistics = Statistics()
         self.restarts = 0
         self._closed = False
@@ -56,114 +61,116 @@ class Worker:
         self._isolated_retry = IsolatedRetry()
         self._heard = self._started = self._not_before = 0.0
         self._quick_deaths = self._false_starts = 0
-        #: How the watchdog found it, and whether to suspect the retry and the loads that were under way.
+        #: How the watchdog found it, and whether to blame the retry and the loads that were under way.
         self._killed_for: tuple[str, bool, bool] | None = None
 
     async def ready(self) -> ChildProcess:
-        return self.child or await self._starting.do(None, self._start)
+        return self.process or await self._starting.do(None, self._start)
 
     async def _start(self, _: object) -> ChildProcess:
         await asyncio.sleep(self._not_before - time.monotonic())
         if self._closed:
             raise Unavailable("the daemon is stopping")
-        settings = self._settings()
-        child = ChildProcess("cotiled.tile", settings)
-        child.on_response = self._hear
+        settings = self._settings.now
+        process = ChildProcess("cotiled.tile", settings)
+        process.on_response = self._hear
         self._started, self._killed_for, self._isolated_retry = time.monotonic(), None, IsolatedRetry()
         try:
-            opening = asyncio.ensure_future(child.call(Command(settings=settings.to_json(), open=self.device)))
+            opening = asyncio.ensure_future(process.call(Command(settings=settings.to_json(), open=self.device)))
             while not (await asyncio.wait([opening], timeout=_STOPPED_GRACE))[0]:
-                if _is_stopped(child.pid) or time.monotonic() - self._started > 4 * settings.worker_timeout:
-                    child.kill()
+                if _is_stopped(process.pid) or time.monotonic() - self._started > 4 * settings.worker_timeout:
+                    process.kill()
             opening.result()
-            if child.ended.done():
-                raise ProcessEnded(describe_status(child.ended.result()))
+            if process.ended.done():
+                raise ProcessEnded(describe_status(process.ended.result()))
         except BaseException as error:
             opening.cancel()
-            child.kill()
+            process.kill()
             self._back_off()
             if not isinstance(error, ProcessEnded):
                 raise
             how = f"the worker for {self.device.name} {error} while it started"
             log.error("a worker did not start", device=self.device.name, how=str(error))
-            self._false_starts += child.ended.result() not in _FROM_OUTSIDE
+            self._false_starts += process.ended.result() not in _FROM_OUTSIDE
             if self._false_starts >= _FALSE_STARTS:
                 raise Unsupported(f"{how}, {self._false_starts} times in a row; see the daemon's log") from None
             raise DeviceLost(how) from None
-        child.on_end, self._false_starts = self._ended, 0
-        self.child, self._heard = child, time.monotonic()
-        log.info("a worker started", device=self.device.name, pid=child.pid)
-        if self._settings() is not settings:
+        process.on_end, self._false_starts = self._ended, 0
+        self.process, self._heard = process, time.monotonic()
+        log.info("a worker started", device=self.device.name, pid=process.pid)
+        if self._settings.now is not settings:
             self.configure()
-        return child
+        return process
 
-    async def call(self, child: ChildProcess, command: Command, fd: int | None = None) -> Response:
+    async def call(self, process: ChildProcess, command: Command, fd: int | None = None) -> Response:
         try:
-            return await child.call(command, fd)
+            return await process.call(command, fd)
         except ProcessEnded as ended:
             raise DeviceLost(f"the worker for {self.device.name} {ended}") from None
 
-    async def load(self, child: ChildProcess, command: Command, *, first: bool = False) -> None:
+    async def load(self, process: ChildProcess, command: Command, *, first: bool = False) -> None:
         self._loads.append(began := time.monotonic())
         self._first_loads += first
         try:
-            await self.call(child, command)
+            await self.call(process, command)
         finally:
             self._loads.remove(began)
             self._first_loads -= first
             self._heard = time.monotonic()
 
     def tell(self, command: Command) -> None:
-        if self.child:
-            self.child.tell(command)
+        if self.process:
+            self.process.tell(command)
 
     def configure(self) -> None:
-        self.tell(Command(settings=self._settings().to_json()))
+        self.tell(Command(settings=self._settings.now.to_json()))
 
-    def _hear(self, report: Response) -> None:
+    def _hear(self, response: Response) -> None:
         self._heard = time.monotonic()
-        if report.HasField("statistics"):
-            self.statistics = report.statistics
-        elif report.HasField("isolated_retry"):
-            self._isolated_retry = report.isolated_retry
+        if response.HasField("statistics"):
+            self.statistics = response.statistics
+        elif response.HasField("isolated_retry"):
+            self._isolated_retry = response.isolated_retry
         else:
-            self.on_response(report)
+            self._on_response(response)
 
     def watch(self, now: float) -> None:
-        """The watchdog."""
-        if not self.child:
+        """Kills a worker that has hung."""
+        if not self.process:
             return
-        settings, silence = self._settings(), now - self._heard
-        if silence > _STOPPED_GRACE and _is_stopped(self.child.pid):
+        settings, silence = self._settings.now, now - self._heard
+        if silence > _STOPPED_GRACE and _is_stopped(self.process.pid):
             self._kill("was stopped by a signal")
         elif self._loads and now - self._loads[0] > settings.compile_timeout:
             self._kill(f"hung: a load passed compile_timeout ({settings.compile_timeout:g} s)", loads=True)
         elif silence > settings.worker_timeout and not self._loads:
-            self._kill(f"hung: it was silent for worker_timeout ({settings.worker_timeout:g} s)", trial=True)
+            self._kill(f"hung: it was silent for worker_timeout ({settings.worker_timeout:g} s)", retry=True)
         elif self.statistics.longest_seconds > settings.submission_timeout:
-            self._kill(f"hung: a submission passed submission_timeout ({settings.submission_timeout:g} s)", trial=True)
+            self._kill(f"hung: a submission passed submission_timeout ({settings.submission_timeout:g} s)", retry=True)
 
     def excuse_silence(self, now: float) -> None:
-        """The front itself was held up, and has yet to read what the worker said meanwhile."""
+        """Restarts the watchdog, when the front was held up and has yet to read what the worker said."""
         self._heard = now
 
-    def _kill(self, how: str, *, trial: bool = False, loads: bool = False) -> None:
-        if self.child:
-            self._killed_for = self._killed_for or (how, trial, loads)
-            self.child.kill()
+    def _kill(self, how: str, *, retry: bool = False, loads: bool = False) -> None:
+        if self.process:
+            self._killed_for = self._killed_for or (how, retry, loads)
+            self.process.kill()
 
     def _ended(self, status: int) -> None:
         crashed = status not in _FROM_OUTSIDE
         how = "lost its driver context" if status == CONTEXT_LOST else describe_status(status)
-        how, trial, loads = self._killed_for or (how, crashed, crashed)
-        if trial and loads and self._isolated_retry.client and self._first_loads:  # Either may be the cause.
-            trial = loads = False
-        blamed = self._isolated_retry.client and (trial or self._isolated_retry.retries >= _TOO_MANY_KILLS)
+        how, retry, loads = self._killed_for or (how, crashed, crashed)
+        if retry and loads and self._isolated_retry.client and self._first_loads:  # Either may be the cause.
+            retry = loads = False
+        blamed = self._isolated_retry.client and (retry or self._isolated_retry.retries >= _TOO_MANY_KILLS)
         log.error("a worker was lost", device=self.device.name, how=how)
-        self.child, self.statistics = None, Statistics()
+        self.process, self.statistics = None, Statistics()
         self.restarts += 1
         self._back_off()
-        self.on_loss(Loss(f"the worker for {self.device.name} {how}", loads, self._isolated_retry if blamed else None))
+        self._on_loss(
+            self, Loss(f"the worker for {self.device.name} {how}", loads, self._isolated_retry if blamed else None)
+        )
 
     def _back_off(self) -> None:
         now = time.monotonic()
@@ -176,15 +183,15 @@ class Worker:
         await self.stop(drain=drain)
 
     async def stop(self, *, drain: bool = False) -> None:
-        if child := self.child:
+        if process := self.process:
             try:
                 if drain:
                     with suppress(Error):
-                        await self.call(child, Command(drain={}))  # type: ignore[arg-type]
+                        await self.call(process, Command(drain={}))  # type: ignore[arg-type]
             finally:
-                child.on_end, self.child, self.statistics = lambda _: None, None, Statistics()
-                child.kill()
-            await asyncio.wait([child.ended], timeout=5)
+                process.on_end, self.process, self.statistics = lambda _: None, None, Statistics()
+                process.kill()
+            await asyncio.wait([process.ended], timeout=5)
 
 
 def _is_stopped(pid: int) -> bool:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from cotile_proto.errors import LimitExceeded
 from cotile_proto.text import format_size
-from cotiled.config.settings import Settings
+from cotiled.config.settings import LiveSettings
 
 Resource = Literal["memory", "queued", "handles"]
 
@@ -17,16 +17,17 @@ _WAY_OUT = {
 
 
 class Quota:
-    """A client's holdings. `user` is shared by all of that user's clients, and outlasts them."""
+    """One client's usage. `user` is the usage of all that user's clients, and outlasts them."""
 
-    def __init__(self, user: Counter[str]) -> None:
+    def __init__(self, client: int, user: Counter[str], settings: LiveSettings) -> None:
+        self.client, self._settings = client, settings
         self._scopes = (("client", Counter[str]()), ("user", user))
         #: Memory, by kind, for status.
         self.allocated = self.held_back = self.shared = 0
 
-    def take(self, settings: Settings, resource: Resource, amount: int = 1) -> None:
+    def take(self, resource: Resource, amount: int = 1) -> None:
         for scope, held in self._scopes:
-            if held[resource] + amount > (limit := getattr(settings, f"max_{scope}_{resource}")):
+            if held[resource] + amount > (limit := getattr(self._settings.now, f"max_{scope}_{resource}")):
                 show = format_size if resource == "memory" else str
                 raise LimitExceeded(
                     f"this {scope} holds {show(held[resource])} and asks for {show(amount)} more, past "
@@ -38,11 +39,11 @@ class Quota:
         for _, held in self._scopes:
             held[resource] -= amount
 
-    def take_memory(self, settings: Settings, size: int) -> None:
-        """Memory and the handle to it, both or neither."""
-        self.take(settings, "handles")
+    def take_memory(self, size: int) -> None:
+        """Takes memory and the handle to it, both or neither."""
+        self.take("handles")
         try:
-            self.take(settings, "memory", size)
+            self.take("memory", size)
         except LimitExceeded:
             self.give("handles")
             raise

@@ -8,7 +8,7 @@ import numpy as np
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.tensors.shapes import Shape
 from cotiled.drivers.base import Array, HostValue
-from cotiled.tile.memory.allocator import View
+from cotiled.tile.memory.view import View
 
 
 def may_be_index(array: Array) -> bool:

@@ -1,31 +1,28 @@
 """A model or a program that is loaded on the tile, and the engines that serve its shapes."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from cotile_proto.errors import Error
 from cotile_proto.tensors.shapes import Shape
 from cotile_proto.v1 import model_pb2
 from cotile_proto.v1.internal_pb2 import EngineWanted, Response
 from cotile_proto.v1.model_pb2 import Record
+from cotiled.config.settings import LiveSettings
 from cotiled.drivers.base import Engine, Program
+from cotiled.tile.scheduling.cost import Cost
+from cotiled.tile.scheduling.executor import Executor
 from cotiled.tile.scheduling.stats import Counters
-from cotiled.tile.scheduling.task import Cost
-
-if TYPE_CHECKING:
-    from cotiled.tile.scheduling.executor import Tile
+from cotiled.tile.scheduling.task import Resume
 
 #: The inputs' shapes, on a device that needs an engine for each; otherwise empty.
 Variant = tuple[tuple[str, Shape], ...]
-Waiter = Callable[[Error | None], object]
 K = TypeVar("K")
 V = TypeVar("V")
 
-#: A warning names the restless dimension when a model has needed this many variants.
-_RESTLESS = 8
+#: A warning names the dimension that keeps changing when a model has needed this many variants.
+_SHAPE_CHURN = 8
 
 
 def remember(cache: dict[K, V], key: K, value: V, most: int) -> V:
@@ -40,9 +37,19 @@ def variant_of(wanted: EngineWanted) -> Variant:
     return tuple(sorted((name, tuple(shape.dims)) for name, shape in wanted.shapes.items()))
 
 
-class Model:
-    def __init__(self, tile: Tile, model_id: int, record: Record) -> None:
-        self._tile, self.id, self.record = tile, model_id, record
+class ModelInstance:
+    def __init__(
+        self,
+        model_id: int,
+        record: Record,
+        executor: Executor,
+        settings: LiveSettings,
+        tell_front: Callable[[Response], object],
+        invalidate: Callable[[object], object],
+    ) -> None:
+        """`invalidate` is called with the instance when one of its engines goes."""
+        self.id, self.record = model_id, record
+        self._executor, self._settings, self._tell_front, self._invalidate = executor, settings, tell_front, invalidate
         self.per_shape = record.kind == Record.PER_SHAPE
         self.kernels = {kernel.name: kernel for kernel in record.kernels}
         self.program: Program | None = None
@@ -51,22 +58,23 @@ class Model:
         #: Engines from old cache entries that have yet to give a result.
         self.unverified: set[Variant] = set()
         self.counters = Counters()
-        self.not_merged = record.signature.unmergeable
-        #: A client asked for batching, which on a static-shape device takes buckets for the batch.
+        #: Why its requests are never batched; empty if they may be.
+        self.unbatchable = record.signature.unmergeable
+        #: Whether a client asked for batching, which on a static-shape device takes buckets for the batch.
         self.needs_buckets = False
-        #: Merges that have agreed with lone runs: of requests all alike, and of different ones.
-        self.checked_merges = [0, 0]
-        self._waiters: dict[Variant, list[Waiter]] = {}
+        #: The batches that have agreed with running alone: of requests all alike, and of different ones.
+        self.checked_batches = [0, 0]
+        self._waiters: dict[Variant, list[Resume]] = {}
         self._costs: dict[Hashable, Cost] = {}
         self._sizes_seen: dict[str, set[int]] = defaultdict(set)
-        self._surprises = 0
+        self._variants_wanted = 0
         self._abandoned: Error | None = None
 
     def variants(self) -> int:
         return len(self.engines) if self.per_shape else 0
 
-    def why_not_merged(self) -> str:
-        return self.not_merged or ("the batch dimension needs buckets on this device" if self.needs_buckets else "")
+    def why_not_batched(self) -> str:
+        return self.unbatchable or ("the batch dimension needs buckets on this device" if self.needs_buckets else "")
 
     def variant(self, shapes: Mapping[str, Shape]) -> Variant:
         return tuple(sorted(shapes.items())) if self.per_shape else ()
@@ -80,25 +88,28 @@ class Model:
             self.engines[variant] = self.engines.pop(variant)
         return engine
 
-    def wanted(self, variant: Variant) -> bool:
+    def is_wanted(self, variant: Variant) -> bool:
         return variant in self._waiters
 
-    def want(self, variant: Variant, waiter: Waiter, *, rebuild: bool = False) -> None:
+    def want(self, variant: Variant, resume: Resume, *, rebuild: bool = False) -> None:
         """Asks the front for an engine. Other shapes keep running meanwhile."""
         if error := self._abandoned:
-            self._tile.after_reading(lambda: self.abandon(error))
+            self._executor.loop.after_reading(lambda: self.abandon(error))
         elif variant not in self._waiters:
-            self._tile.report(Response(wanted=self._message(variant, rebuild)))
-        self._waiters.setdefault(variant, []).append(waiter)
+            self._tell_front(Response(wanted=self._message(variant, rebuild)))
+        self._waiters.setdefault(variant, []).append(resume)
+
+    def resume_soon(self, resume: Resume) -> None:
+        self._executor.loop.after_reading(lambda: resume(None))
 
     def note_shape_churn(self, sizes: Mapping[str, int]) -> str:
         """Notes the sizes that forced a variant. Once, when there have been many, returns a warning."""
-        self._surprises += 1
-        if self._surprises > _RESTLESS:
+        self._variants_wanted += 1
+        if self._variants_wanted > _SHAPE_CHURN:
             return ""
         for dim, size in sizes.items():
             self._sizes_seen[dim].add(size)
-        if self._surprises < _RESTLESS or not sizes:
+        if self._variants_wanted < _SHAPE_CHURN or not sizes:
             return ""
         dim = max(self._sizes_seen, key=lambda dim: len(self._sizes_seen[dim]))
         return (
@@ -107,17 +118,18 @@ class Model:
         )
 
     def receive(self, variant: Variant, outcome: Engine | Error, *, cached: bool) -> None:
+        """Takes an engine that the front has had loaded, or the reason why there is none."""
         if isinstance(outcome, Engine):
             self._drop(variant)
-            while len(self.engines) >= self._tile.settings.max_variants:
+            while len(self.engines) >= self._settings.now.max_variants:
                 self._drop(oldest := next(iter(self.engines)))
-                self._tile.report(Response(evicted=self._message(oldest, False)))
+                self._tell_front(Response(evicted=self._message(oldest, False)))
             self.engines[variant] = outcome
             if cached:
                 self.unverified.add(variant)
-            self._tile.statistics.changed()
-        for waiter in self._waiters.pop(variant, []):
-            waiter(outcome if isinstance(outcome, Error) else None)
+            self._executor.statistics.changed()
+        for resume in self._waiters.pop(variant, []):
+            resume(outcome if isinstance(outcome, Error) else None)
 
     def abandon(self, error: Error) -> None:
         """Fails whatever waits for an engine, now or later."""
@@ -128,9 +140,8 @@ class Model:
     def _drop(self, variant: Variant) -> None:
         self.unverified.discard(variant)
         if engine := self.engines.pop(variant, None):
-            for client in self._tile.clients.values():
-                client.plans.clear()
-            self._tile.retire([engine].clear)
+            self._invalidate(self)
+            self._executor.retire([engine].clear)
 
     def _message(self, variant: Variant, rebuild: bool) -> EngineWanted:
         shapes = {name: model_pb2.Shape(dims=shape) for name, shape in variant}

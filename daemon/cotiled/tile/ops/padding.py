@@ -32,7 +32,7 @@ class Padding:
             raise InvalidArgument(f"pad_values: the model has no input {listed(unknown)}")
         firsts = {shape[0] if shape else None for shape in self._declared.values()}
         first = firsts.pop() if len(firsts) == 1 else None
-        #: The bucketed dimension along which requests are merged and split, if there is one.
+        #: The bucketed dimension along which requests are batched and split, if there is one.
         self.batch = first if isinstance(first, str) and first in self.buckets and not signature.unmergeable else None
         #: For each output, its padded axes and their dimensions.
         self._cuts = {port.name: self._undo(port) for port in signature.outputs} if self.buckets else {}

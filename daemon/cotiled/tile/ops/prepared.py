@@ -1,10 +1,8 @@
-"""A Run message, checked and bound to memory. A repeated message reuses its plan and is not even parsed."""
-
-from __future__ import annotations
+"""A Run message, checked and bound to memory. A repeated message reuses it, and is not even parsed."""
 
 import itertools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,59 +11,59 @@ from cotile_proto.ipc import packets
 from cotile_proto.tensors import checks, codec
 from cotile_proto.v1.tile_pb2 import Run
 from cotile_proto.v1.values_pb2 import Value
+from cotiled.config.settings import Settings
 from cotiled.drivers.base import Array, Call, Engine, HostValue
-from cotiled.tile.memory.allocator import View
+from cotiled.tile.memory.handles import BufferTable
+from cotiled.tile.memory.view import View
 from cotiled.tile.ops.inputs import InputBinding
 from cotiled.tile.ops.outputs import Destinations, OutputBinding
+from cotiled.tile.ops.shape_plan import ModelHandle
+from cotiled.tile.scheduling.loop import unlocked
 
-if TYPE_CHECKING:
-    from cotiled.tile.server.client import Client
-
-_NO_ROOM = np.empty(0, np.uint8)
+_NO_REGION = np.empty(0, np.uint8)
 
 
 class PreparedRun:
-    """Made under the tile's lock, so it touches no tensor's contents but strings; `feed` and `call` do."""
+    """Making one touches no tensor's contents but strings; `feed` and `call` do."""
 
-    def __init__(self, client: Client, run: Run, arenas: codec.Arenas) -> None:
-        self.grant = grant = client.grant(run.model)
-        if grant.model.program:
+    def __init__(
+        self, run: Run, handle: ModelHandle, buffers: BufferTable, arenas: codec.Arenas, settings: Settings
+    ) -> None:
+        self.handle = handle
+        if handle.model.program:
             raise InvalidArgument("this handle is a program's; launch its kernels")
-        self._inputs = inputs = {value.name: _read(client, value, arenas) for value in run.inputs}
+        self._inputs = inputs = {value.name: _read(value, buffers, arenas) for value in run.inputs}
         if len(inputs) != len(run.inputs):
             raise InvalidArgument("an input is given twice")
-        self.layout = layout = grant.layout(inputs, run.outputs, client.tile.settings)
-        #: The most that its scratch arrays can take.
-        self.footprint = layout.footprint
+        self.plan = plan = handle.plan(inputs, run.outputs, settings)
         self.reads = [view for view in inputs.values() if isinstance(view, View)]
-        self.into = {value.name: client.view(value.tensor) for value in run.into}
-        checks.check_stays(grant.contract, layout.outputs, list(self.into), run.keep)
+        self.into = {value.name: buffers.view(value.tensor) for value in run.into}
+        checks.check_stays(handle.contract, plan.outputs, list(self.into), run.keep)
         overlapping = self._check_targets()
-        room = codec.region_of(run.room, arenas) if run.room.arena else _NO_ROOM
-        if run.room.offset % packets.ALIGNMENT or any(_overlap(room, value) for value in inputs.values()):
+        region = codec.region_of(run.room, arenas) if run.room.arena else _NO_REGION
+        if run.room.offset % packets.ALIGNMENT or any(_overlap(region, value) for value in inputs.values()):
             raise InvalidArgument("the room for the outputs must be aligned to 64 bytes, and overlap no input")
-        self.delivery = OutputBinding(
-            client, layout, Destinations(self.into, set(run.keep), run.room, room, overlapping)
-        )
+        destinations = Destinations(self.into, set(run.keep), run.room, region, overlapping)
+        self.outputs = OutputBinding(plan, destinations, buffers, settings.max_request)
         self.buffers = [view.buffer for view in (*self.reads, *self.into.values())]
         #: Strings and the items of sequences were copied when they were read, and would be stale.
         self.repeatable = not (self.buffers or run.keep) and all(
             isinstance(value, np.ndarray) and value.dtype != object for value in inputs.values()
         )
-        #: While it is in use, the same message gets a plan of its own.
+        #: While it is in use, the same message is prepared afresh.
         self.busy = False
-        self._staging: InputBinding | None = None
+        self._input_binding: InputBinding | None = None
         self._bound: tuple[Engine, Call] | None = None
 
     def _check_targets(self) -> set[str]:
-        """Returns the outputs that overlap an input. They are written to scratch memory first."""
+        """Checks `into`, and returns the outputs that overlap an input. They are written to scratch memory first."""
         for name, view in self.into.items():
-            checks.check_type(f"the buffer for output {name!r}", self.grant.contract.outputs[name].type, view)
+            checks.check_type(f"the buffer for output {name!r}", self.handle.contract.outputs[name].type, view)
             view.check_writable()
-            if name in self.layout.real:
-                checks.check_fit(name, self.layout.real[name], view, view.dense)
-        for (name, view), (other, rival) in itertools.combinations(self.into.items(), 2):
-            if view.buffer is rival.buffer and _share_elements(view.array(), rival.array()):
+            if name in self.plan.real:
+                checks.check_fit(name, self.plan.real[name], view, view.dense)
+        for (name, view), (other, second) in itertools.combinations(self.into.items(), 2):
+            if view.buffer is second.buffer and _share_elements(view.array(), second.array()):
                 raise InvalidArgument(f"the buffers for outputs {name!r} and {other!r} overlap")
         return {
             name
@@ -73,23 +71,24 @@ class PreparedRun:
             if any(read.buffer is view.buffer and _overlap(read.array(), view.array()) for read in self.reads)
         }
 
+    @unlocked
     def feed(self) -> dict[str, HostValue]:
+        """The inputs as an engine may be given them."""
         for view in self.reads:
             view.check_unpoisoned()
-        if self._staging is None:
-            self._staging = InputBinding(self._inputs, self.layout.padded, self.grant.padding.values)
-        self._staging.refresh()
-        return self._staging.feeds
+        if self._input_binding is None:
+            self._input_binding = InputBinding(self._inputs, self.plan.padded, self.handle.padding.values)
+        self._input_binding.refresh()
+        return self._input_binding.feeds
 
+    @unlocked
     def call(self, engine: Engine) -> Call:
         """Feeds the inputs, and returns the call that is bound to them."""
         feeds = self.feed()
         if self._bound is None or self._bound[0] is not engine:
-            offers, piece = self.delivery.offers(), self.layout.piece
-            self._bound = (
-                engine,
-                _InPieces(engine, feeds, list(offers), piece) if piece else engine.prepare(feeds, offers),
-            )
+            targets, piece = self.outputs.targets(), self.plan.piece
+            call = _InPieces(engine, feeds, list(targets), piece) if piece else engine.prepare(feeds, targets)
+            self._bound = engine, call
         return self._bound[1]
 
     def stop(self) -> None:
@@ -107,8 +106,8 @@ class _InPieces(Call):
             for start in range(0, total, rows)
         ]
 
-    def run(self, wide: bool) -> list[HostValue]:
-        pieces: list[Any] = [call.run(wide) for call in self._calls]
+    def run(self, contended: bool) -> list[HostValue]:
+        pieces: list[Any] = [call.run(contended) for call in self._calls]
         return [np.concatenate(output) for output in zip(*pieces, strict=True)]
 
     def stop(self) -> None:
@@ -116,11 +115,11 @@ class _InPieces(Call):
             call.stop()
 
 
-def _read(client: Client, value: Value, arenas: codec.Arenas) -> Any:
+def _read(value: Value, buffers: BufferTable, arenas: codec.Arenas) -> Any:
     if not value.HasField("tensor"):
         return codec.read_value(value, lambda tensor: codec.read_tensor(tensor, arenas).copy())
     if value.tensor.HasField("buffer"):
-        return client.view(value.tensor)
+        return buffers.view(value.tensor)
     return codec.read_tensor(value.tensor, arenas)
 
 

@@ -1,4 +1,4 @@
-"""What follows from a run's shapes alone. It is worked out when they change, and kept."""
+"""What follows from a run's shapes alone. It is worked out when they change, and kept with the model's handle."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -10,50 +10,51 @@ from cotile_proto.errors import InvalidArgument
 from cotile_proto.tensors import checks, codec, dtypes
 from cotile_proto.tensors.shapes import Contract, Shape
 from cotile_proto.text import listed
-from cotile_proto.v1 import internal_pb2
+from cotile_proto.v1.internal_pb2 import SetHandle
 from cotiled.config.settings import Settings
-from cotiled.tile.ops.model import Model, remember
+from cotiled.tile.ops.model import ModelInstance, remember
 from cotiled.tile.ops.padding import Padding
 
-_LAYOUTS_KEPT = 256
+_PLANS_KEPT = 256
 
 
-class Grant:
+class ModelHandle:
     """A client's handle to a model, with the bounds, buckets and batching that the client asked for."""
 
-    def __init__(self, model: Model, command: internal_pb2.SetHandle) -> None:
-        self.model = model
-        named = {dim.name for port in model.record.signature.inputs for dim in port.shape if dim.name}
-        if unknown := set(command.options.bounds) - named - set(command.options.dims):
+    def __init__(self, model: ModelInstance, command: SetHandle) -> None:
+        self.model, signature, bounds = model, model.record.signature, command.options.bounds
+        named = {dim.name for port in signature.inputs for dim in port.shape if dim.name}
+        if unknown := set(bounds) - named - set(command.options.dims):
             raise InvalidArgument(
                 f"bounds: the model has no dimension {listed(unknown)}; it has {listed(sorted(named))}"
             )
-        self.contract = Contract(model.record.signature, command.options.bounds)
-        self.padding = Padding(model.record.signature, command.serving, command.options.bounds)
-        firsts = {port.shape[0].name for port in model.record.signature.inputs if port.shape}
-        #: The engine may have been compiled for the bounds, so a merged run keeps within them too.
-        self.most_rows = min(
-            (b.upper or 1 for dim, b in command.options.bounds.items() if dim in firsts), default=math.inf
-        )
+        self.contract = Contract(signature, bounds)
+        self.padding = Padding(signature, command.serving, bounds)
+        firsts = {port.shape[0].name for port in signature.inputs if port.shape}
+        #: The engine may have been compiled for the bounds, so a batch keeps within them too.
+        self.most_rows = min((bound.upper or 1 for dim, bound in bounds.items() if dim in firsts), default=math.inf)
         self.batching = command.serving.batching
-        if self.batching and model.per_shape and not (self.padding.batch or model.not_merged):
+        if self.batching and model.per_shape and not (self.padding.batch or model.unbatchable):
             self.batching = False
             model.needs_buckets = True
-        self._layouts: dict[Hashable, ShapePlan] = {}
+        self._plans: dict[Hashable, ShapePlan] = {}
 
-    def layout(self, inputs: Mapping[str, Any], outputs: Sequence[str], settings: Settings) -> "ShapePlan":
+    def plan(self, inputs: Mapping[str, Any], outputs: Sequence[str], settings: Settings) -> "ShapePlan":
         try:
             key = (*((name, value.dtype, value.shape) for name, value in inputs.items()), *outputs)
         except AttributeError:  # A sequence, a map or an empty optional: each is checked afresh.
             return ShapePlan(self, inputs, outputs, settings)
-        return self._layouts.get(key) or remember(
-            self._layouts, key, ShapePlan(self, inputs, outputs, settings), _LAYOUTS_KEPT
-        )
+        plans = self._plans
+        return plans.get(key) or remember(plans, key, ShapePlan(self, inputs, outputs, settings), _PLANS_KEPT)
 
 
 class ShapePlan:
-    def __init__(self, grant: Grant, inputs: Mapping[str, Any], outputs: Sequence[str], settings: Settings) -> None:
-        contract, padding, model = grant.contract, grant.padding, grant.model
+    """It never changes, so it needs no lock."""
+
+    def __init__(
+        self, handle: ModelHandle, inputs: Mapping[str, Any], outputs: Sequence[str], settings: Settings
+    ) -> None:
+        contract, padding, model = handle.contract, handle.padding, handle.model
         shapes = checks.check_inputs(contract, inputs, outputs)
         self.sizes = contract.check_shapes(shapes)
         self.outputs = list(dict.fromkeys(outputs or contract.outputs))
@@ -84,12 +85,12 @@ class ShapePlan:
         self.variant = model.variant(pieces if self.piece else self.padded)
         self.cost = model.cost((*self.padded.items(), *self.outputs))
 
-        #: Runs of one group can be merged along their first axis, on which this has `rows`.
+        #: Runs of one group can be stacked along their first axis, on which this has `rows`.
         self.group: Hashable = None
         firsts = {shape[0] if shape else 0 for shape in shapes.values()}
         self.rows = firsts.pop() if len(firsts) == 1 else 0
-        self.share = self.rows / min(settings.max_batch, most or settings.max_batch, grant.most_rows)
+        self.share = self.rows / min(settings.max_batch, most or settings.max_batch, handle.most_rows)
         whole = len(shapes) == len(inputs) == len(model.record.signature.inputs)
-        if grant.batching and whole and 0 < self.share < 1:
+        if handle.batching and whole and 0 < self.share < 1:
             rest = sorted((name, shape[1:]) for name, shape in self.padded.items())
             self.group = (model.id, *rest, *self.outputs, *padding.buckets.get(padding.batch or "", ()))

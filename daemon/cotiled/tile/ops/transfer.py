@@ -1,9 +1,7 @@
 """Allocating, reading and writing buffers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Self
 
 import numpy as np
 
@@ -12,49 +10,46 @@ from cotile_proto.tensors import codec
 from cotile_proto.v1.service_pb2 import Reply
 from cotile_proto.v1.tile_pb2 import Handle
 from cotiled.drivers.base import Array, Bytes
-from cotiled.tile.memory.allocator import Buffer, View
-from cotiled.tile.ops.outputs import Answer
-from cotiled.tile.scheduling.task import Cost, Task
-
-if TYPE_CHECKING:
-    from cotiled.tile.server.client import Client
+from cotiled.tile.memory.buffer import Buffer
+from cotiled.tile.memory.handles import BufferTable
+from cotiled.tile.memory.view import View
+from cotiled.tile.ops.outputs import INLINE_BYTES, Answer
+from cotiled.tile.scheduling.cost import Cost
+from cotiled.tile.scheduling.loop import unlocked
+from cotiled.tile.scheduling.task import Replies, Task
 
 _BYTES_A_SECOND = 2e9
 
 
 class Transfer(Task):
-    transfer = True
+    is_transfer = True
 
-    def __init__(self, client: Client, request: int, size: int) -> None:
-        super().__init__(client, client.channel, request, Cost())
-        self.cost.seconds = size / _BYTES_A_SECOND
+    def __init__(self, replies: Replies, request: int, size: int) -> None:
+        super().__init__(replies, request, Cost(size / _BYTES_A_SECOND))
 
 
 class AllocateTask(Transfer):
     _buffer: Buffer
 
-    def __init__(self, client: Client, request: int, size: int) -> None:
-        super().__init__(client, request, size)
-        self._size = size
+    def __init__(self, replies: Replies, request: int, size: int, buffers: BufferTable) -> None:
+        super().__init__(replies, request, size)
+        self._size, self._buffers = size, buffers
 
-    def execute(self, dispatch: Sequence[Task], wide: bool) -> None:
-        self._buffer = self.client.tile.memory.allocate(self.client, self._size, zero=True)
+    @unlocked
+    def execute(self, tasks: Sequence[Self], contended: bool) -> None:
+        self._buffer = self._buffers.allocate(self._size, zero=True)
 
     def answer(self) -> None:
-        if self.channel.open and not self.stopped:
-            self.client.buffers[self._buffer.handle] = self._buffer
-        else:
-            self.client.tile.memory.release(self._buffer)
-        self.channel.reply(Reply(id=self.request, handle=Handle(handle=self._buffer.handle)))
+        self._buffers.settle(self._buffer, delivered=self.replies.open and not self.stopped)
+        self.replies.send(Reply(id=self.request, handle=Handle(handle=self._buffer.handle)).SerializeToString())
 
 
-class _Transfer(Transfer):
-    """Comes after the unfinished work that names its buffer, whether that succeeds or not."""
+class _ViewTransfer(Transfer):
+    def __init__(self, replies: Replies, request: int, view: View) -> None:
+        super().__init__(replies, request, view.span)
+        self._view, self.resources = view, [view.buffer]
 
-    def __init__(self, client: Client, request: int, view: View) -> None:
-        super().__init__(client, request, view.span)
-        self._view, self.buffers = view, [view.buffer]
-
+    @unlocked
     def _span(self) -> Bytes:
         view = self._view
         if (host := view.buffer.memory.host) is not None:
@@ -65,23 +60,23 @@ class _Transfer(Transfer):
         return span
 
 
-class ReadTask(_Transfer):
-    _answer: Answer
+class ReadTask(_ViewTransfer):
+    _result: Answer
 
-    def execute(self, dispatch: Sequence[Task], wide: bool) -> None:
+    @unlocked
+    def execute(self, tasks: Sequence[Self], contended: bool) -> None:
         self._view.check_unpoisoned()
-        reply = Reply(id=self.request)
-        packer = codec.Packer(self.client.inline_bytes, self.client.tile.settings.max_request)
+        reply, packer = Reply(id=self.request), codec.Packer(INLINE_BYTES, self._view.nbytes)
         packer.tensor(reply.outputs.values.add().tensor, self._view.over(self._span()))
-        self._answer = reply.SerializeToString(), packer.memfd()
+        self._result = reply.SerializeToString(), packer.memfd()
 
     def answer(self) -> None:
-        self.channel.send(*self._answer)
+        self.replies.send(*self._result)
 
 
-class WriteTask(_Transfer):
-    def __init__(self, client: Client, request: int, view: View, data: Array) -> None:
-        super().__init__(client, request, view)
+class WriteTask(_ViewTransfer):
+    def __init__(self, replies: Replies, request: int, view: View, data: Array) -> None:
+        super().__init__(replies, request, view)
         view.check_writable()
         if (data.dtype, data.shape) != (view.dtype, view.shape):
             raise InvalidArgument(
@@ -90,7 +85,8 @@ class WriteTask(_Transfer):
             )
         self._data = data
 
-    def execute(self, dispatch: Sequence[Task], wide: bool) -> None:
+    @unlocked
+    def execute(self, tasks: Sequence[Self], contended: bool) -> None:
         view = self._view
         if view.dense:
             span = codec.bytes_of(self._data)
@@ -101,5 +97,5 @@ class WriteTask(_Transfer):
             view.buffer.memory.write(view.start, span)
 
     def answer(self) -> None:
-        self._view.written(None)
+        self._view.note_write(None)
         super().answer()

@@ -1,89 +1,64 @@
-"""The life of a task on the tile: accepted, unblocked, given a turn, ended."""
+"""The life of a task on the tile: accepted, unblocked, dispatched, ended."""
 
-from __future__ import annotations
+from collections import deque
+from collections.abc import Iterable, Sequence
+from functools import partial
 
-import os
-from collections import Counter, deque
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-from cotile_proto.errors import (
-    Cancelled,
-    DependencyFailed,
-    DeviceLost,
-    Error,
-    LimitExceeded,
-    Timeout,
-    from_failure,
-    to_failure,
-)
-from cotile_proto.v1.internal_pb2 import Response
+from cotile_proto.errors import Cancelled, DependencyFailed, Error, Timeout
 from cotiled import policies
-from cotiled.child import CONTEXT_LOST
-from cotiled.config.settings import Settings
-from cotiled.drivers.base import Driver
+from cotiled.config.settings import LiveSettings
 from cotiled.logs import log
-from cotiled.tile.memory.allocator import DeviceMemory
-from cotiled.tile.scheduling.loop import Action, EventLoop, clock
-from cotiled.tile.scheduling.queues import Queue
+from cotiled.tile.scheduling.loop import Action, EventLoop, clock, unlocked
+from cotiled.tile.scheduling.queues import Barrier, Queue
 from cotiled.tile.scheduling.scheduler import Dispatch, Scheduler
 from cotiled.tile.scheduling.stats import Statistics
-from cotiled.tile.scheduling.task import ENDED, READY, RUNNING, WAITING, Task
+from cotiled.tile.scheduling.task import ENDED, READY, RUNNING, WAITING, Task, client_error_or_exit
 
-if TYPE_CHECKING:
-    from cotiled.tile.ops.model import Model
-    from cotiled.tile.server.channel import Channel
-    from cotiled.tile.server.client import Client
-
-_ERRANDS_AT_ONCE = 4
+_TRANSFERS_AT_ONCE = 4
 
 
-class Tile:
-    """All but `execute` is called with the crew's lock held."""
+class Executor:
+    """The event loop's source of jobs, and the fences that the policies wait on."""
 
-    front: Channel
-
-    def __init__(self, driver: Driver, settings: Settings, loop: EventLoop) -> None:
-        self.driver, self.settings, self.loop, self.lock = driver, settings, loop, loop.lock
-        self.scheduler: Scheduler[Task] = Scheduler(driver.lanes, driver.widens, settings.batch_wait)
-        self.memory = DeviceMemory(self)
-        self.statistics = Statistics(self)
-        self.clients: dict[int, Client] = {}
-        self.users: dict[str, Counter[str]] = {}
-        self.models: dict[int, Model] = {}
-        self.queues: set[Queue] = set()
+    def __init__(self, loop: EventLoop, scheduler: Scheduler[Task], settings: LiveSettings) -> None:
+        self.loop, self.scheduler, self._settings = loop, scheduler, settings
+        self.statistics = Statistics()
+        #: Every client's, and those that are closed but still have work.
+        self.queues: set[Queue[Task]] = set()
+        #: Whether the daemon is stopping, and takes no more work.
         self.stopping = False
         self._transfers: deque[Task] = deque()
         self._running_transfers: list[Dispatch[Task]] = []
-        self._doomed: deque[tuple[Task, Error]] = deque()
+        self._cancelling: deque[tuple[Task, Error]] = deque()
         self._alarm = 0.0
 
-    def report(self, report: Response) -> None:
-        self.front.send(report.SerializeToString())
+    def reconfigure(self) -> None:
+        """Applies new settings. A policy that is switched on covers the work that waits, too."""
+        self.scheduler.batch_wait = self._settings.now.batch_wait
+        for task in self.unfinished():
+            task.exclusive = policies.runs_exclusively(self._settings.now, task.exclusive)
 
-    def after_reading(self, action: Action) -> None:
-        self.loop.after_reading(action)
-
-    def after_seconds(self, seconds: float, action: Action) -> Action:
-        return self.loop.at(clock() + seconds, action)
-
-    def retire(self, free: Action) -> None:
-        """For the daemon's own frees. Work keeps alive what it names, so only a policy makes these wait."""
-        policies.release(self, (), free, lambda: None, lambda: log.warning("the tile did not drain in time"))
+    def unfinished(self) -> list[Task]:
+        return [task for queue in self.queues for task in queue.pending.values()]
 
     def running(self) -> list[Dispatch[Task]]:
         return self.scheduler.running + self._running_transfers
 
-    def accept(self, task: Task, queue: Queue, after: Sequence[Task] = (), timeout: float = 0.0) -> None:
-        """`after` is unfinished work whose failure fails this too."""
+    def is_idle(self) -> bool:
+        scheduler = self.scheduler
+        work = scheduler.running or self._transfers or self._running_transfers or scheduler.waiting()
+        return not (work or self.stopping or self.loop.draining)
+
+    def accept(self, task: Task, queue: Queue[Task], after: Sequence[Task] = (), timeout: float = 0.0) -> None:
+        """Puts a task in a queue. `after` is unfinished work whose failure fails this too."""
         task.queue, task.arrived = queue, clock()
         task.blockers += 1
         queue.add(task)
-        for buffer in task.buffers:
-            buffer.users.add(task)
+        for resource in task.resources:
+            resource.users.add(task)
         for earlier in after:
             task.blockers += 1
-            earlier.watch(lambda ended: self._dependency_ended(task, ended))
+            earlier.watch(lambda ended: self.resume(task, ended.error and DependencyFailed.because(ended.error)))
             if earlier.queue is not queue:  # Or it might wait for a flush that nobody will ask for.
                 earlier.queue.flush()
         if timeout:
@@ -96,83 +71,115 @@ class Tile:
         task.blockers -= 1
         if task.blockers or task.state != WAITING:
             return
-        if not task.acquire():
+        if not task.is_ready():
             task.blockers = 1
-        elif task.transfer:
+            task.wait(partial(self.resume, task))
+        elif task.is_transfer:
             task.state = READY
             self._transfers.append(task)
         else:
             task.state = READY
-            task.alone = policies.runs_exclusively(self.settings, task.alone)
+            task.exclusive = policies.runs_exclusively(self._settings.now, task.exclusive)
             self.scheduler.add(task, task.arrived)
 
+    def resume(self, task: Task, error: Error | None) -> None:
+        """Ends one of a task's waits, well or with an error."""
+        if error:
+            self.cancel(task, error)
+        else:
+            self.unblock(task)
+
     def cancel(self, task: Task, error: Error | None = None) -> bool:
-        """Returns whether the task has been taken out, or is being stopped."""
+        """Takes a task out, or stops it. Returns False if it is too late."""
         error = error or Cancelled("the request was cancelled")
         if task.state == RUNNING:
             task.stopped = task.stopped or error
             return task.stop()
         if task.state == ENDED:
             return False
-        # Its dependents are doomed in turn: a loop, where recursion would be as deep as the chain.
-        self._doomed.append((task, error))
-        if len(self._doomed) == 1:
-            while self._doomed:
-                task, error = self._doomed[0]
+        # Its dependents are cancelled in turn: a loop, where recursion would be as deep as the chain.
+        self._cancelling.append((task, error))
+        if len(self._cancelling) == 1:
+            while self._cancelling:
+                task, error = self._cancelling[0]
                 if task.state == READY:
-                    (self._transfers if task.transfer else self.scheduler).remove(task)
+                    (self._transfers if task.is_transfer else self.scheduler).remove(task)
                 if task.state != ENDED:
                     task.error = error
                     self._end(task, 0.0, clock())
-                self._doomed.popleft()
+                self._cancelling.popleft()
         return True
 
     def _expire(self, task: Task) -> None:
         self.cancel(task, Timeout(f"the request passed its time-out of {task.deadline - task.arrived:.3g} s"))
 
-    def _dependency_ended(self, task: Task, ended: Task) -> None:
-        if ended.error:
-            self.cancel(task, DependencyFailed.because(ended.error))
-        else:
-            self.unblock(task)
+    def after_tasks(self, tasks: Iterable[Task], action: Action) -> None:
+        """Calls `action` when these tasks have ended, well or not."""
+        barrier = Barrier(action)
+        for task in tasks:
+            barrier.expect()
+            task.watch(lambda _: barrier.arrive())
+        barrier.arrive()
+
+    def after_queues(self, queues: Iterable[Queue[Task]], action: Action) -> None:
+        """Flushes these queues, and calls `action` when the work that they now hold has ended."""
+        barrier = Barrier(action)
+        for queue in list(queues):
+            queue.flush()
+            queue.fence(barrier)
+        barrier.arrive()
+
+    def after_all_work(self, action: Action) -> None:
+        """Calls `action` when all the work that any client has sent so far has ended."""
+        self.loop.after_reading(lambda: self.after_queues(self.queues, action))
+
+    def after_seconds(self, seconds: float, action: Action) -> Action:
+        return self.loop.after_seconds(seconds, action)
+
+    def retire(self, free: Action) -> None:
+        """Frees something of the daemon's own. Work keeps alive what it names, so only a policy makes this wait."""
+        late = partial(log.warning, "the tile did not drain in time")
+        policies.release(self._settings.now, self, (), free, lambda: None, late)
 
     def take(self, now: float) -> tuple[Dispatch[Task], float] | None:
-        if self._transfers and len(self._running_transfers) < _ERRANDS_AT_ONCE:
-            transfer = Dispatch([self._transfers.popleft()], 1, now)
-            self._running_transfers.append(transfer)
-            transfer.works[0].state = RUNNING
-            return transfer, transfer.works[0].cost.seconds
+        if self._transfers and len(self._running_transfers) < _TRANSFERS_AT_ONCE:
+            transfer = self._transfers.popleft()
+            transfer.state = RUNNING
+            self._running_transfers.append(dispatch := Dispatch([transfer], 1, now))
+            return dispatch, transfer.cost.seconds
         scheduler = self.scheduler
-        while (dispatch := scheduler.take(now)) is not None:
-            first = dispatch.works[0]
-            if first.group is first.queue and not first.alone:
-                self._add_followers(dispatch)
+        while (taken := scheduler.take(now)) is not None:
+            first = taken.works[0]
+            if first.group is first.queue and not first.exclusive:
+                self._add_followers(taken)
             seconds, expired = 0.0, False
-            for task in dispatch.works:
+            for task in taken.works:
                 task.state = RUNNING
                 seconds += task.cost.seconds
                 if task.deadline and task.deadline <= now:
                     expired = True
             if not expired:
-                return dispatch, seconds
-            self._take_back(dispatch, now)
+                if first.announce:
+                    first.announce(True)
+                return taken, seconds
+            self._take_back(taken, now)
         if scheduler.ask_again and not now < self._alarm <= scheduler.ask_again:
             self._alarm = scheduler.ask_again
             self.loop.at(self._alarm, lambda: None)
         return None
 
     def _add_followers(self, dispatch: Dispatch[Task]) -> None:
-        """The driver's own queue keeps the order, so launches that wait only for their place go too."""
+        """Adds the launches that wait only for their place in the queue. The driver's own queue keeps the order."""
         first = dispatch.works[0]
         room = 1.0 - first.share
         for task in first.queue.followers():
             room -= task.share
-            if room < 0 or task.group is not first.group or task.alone or task.deadline:
+            if room < 0 or task.group is not first.group or task.exclusive or task.deadline:
                 break
             self.scheduler.extend(dispatch, task)
 
     def _take_back(self, dispatch: Dispatch[Task], now: float) -> None:
-        """Expired work never reaches the device, even if its timer has not fired yet."""
+        """Undoes a dispatch. Expired work never reaches the device, even if its timer has not fired yet."""
         self.scheduler.finish(dispatch, now)
         for task in dispatch.works:
             task.state = WAITING
@@ -186,67 +193,49 @@ class Tile:
     def has_more(self) -> bool:
         return bool(self._transfers) or self.scheduler.waiting()
 
-    def is_occupied(self) -> bool:
-        scheduler = self.scheduler
-        work = scheduler.running or self._transfers or self._running_transfers or scheduler.waiting()
-        return bool(work) or self.stopping or self.loop.draining
-
-    def is_wide(self, width: int) -> bool:
-        return width > 1 or not self.driver.widens
-
+    @unlocked
     def execute(self, dispatch: Dispatch[Task]) -> None:
         try:
-            dispatch.works[0].execute(dispatch.works, self.is_wide(dispatch.width))
+            dispatch.works[0].execute(dispatch.works, self.scheduler.is_contended(dispatch.slots))
         except Exception as error:
             for task in dispatch.works:
                 task.error = client_error_or_exit(error)
 
     def complete(self, dispatch: Dispatch[Task], now: float) -> None:
         tasks = dispatch.works
-        if tasks[0].transfer:
+        if tasks[0].is_transfer:
             self._running_transfers.remove(dispatch)
             seconds = 0.0
         else:
             seconds = self.scheduler.finish(dispatch, now)
+        if tasks[0].announce:
+            tasks[0].announce(False)
         elapsed = (now - dispatch.started) / len(tasks)
         for task in tasks:
             if task.error is None:
                 task.cost.learn(elapsed)
             elif task.stopped:
                 task.error = task.stopped
-            elif task.again():
+            elif task.retry(partial(self.resume, task)):
                 task.state, task.blockers, task.error = WAITING, 1, None
                 continue
             self._end(task, seconds, now)
-        tasks[0].channel.flush()
+        tasks[0].replies.flush()
 
     def _end(self, task: Task, seconds: float, now: float) -> None:
         task.state = ENDED
         if task.error is None:
             task.answer()
         else:
-            task.channel.fail(task.request, task.error)
-            log.debug("a request failed", client=task.client.id, request=task.request, error=type(task.error).__name__)
+            task.replies.fail(task.request, task.error)
         if task.counters:
-            self.statistics.count(
-                task.client.counters, task.counters, seconds, now - task.arrived, task.error is not None
-            )
-        for buffer in task.buffers:
-            buffer.users.discard(task)
+            self.statistics.count(task.counters, seconds, now - task.arrived, task.error is not None)
+            if task.batched:
+                self.statistics.count_batched(task.counters)
+        for resource in task.resources:
+            resource.users.discard(task)
         if watchers := task.watchers:
             task.watchers = ()
             for watcher in watchers:
                 watcher(task)
         task.queue.remove(task)
-
-
-def client_error_or_exit(error: BaseException) -> Error:
-    """What to tell the client of an exception. A lost context cannot be mended here: the worker ends."""
-    if isinstance(error, DeviceLost):
-        log.error("the driver lost its context", error=str(error))
-        os._exit(CONTEXT_LOST)
-    if isinstance(error, MemoryError):
-        return LimitExceeded("the worker ran out of memory for this request")
-    if not isinstance(error, Error):
-        log.error("a request met an internal error", exc_info=error)
-    return from_failure(to_failure(error))  # A copy, without the traceback that would keep arrays alive.

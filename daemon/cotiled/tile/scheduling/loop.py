@@ -1,10 +1,8 @@
-"""The worker's threads.
+"""The worker's event loop and its thread pool, in the leader/followers pattern.
 
 Waking a thread costs more than a small model's run, so the thread that reads a request also runs it.
 One thread at a time, the leader, waits for the sockets and the timers. Before long work it hands the
-lead to another; if work that should have been short is not, the overseer does that for it.
-
-One lock covers all the tile's state. A thread lets go of it only to wait and to execute.
+lead to a follower. If work that should have been short is not, the monitor thread does that for it.
 """
 
 import heapq
@@ -14,29 +12,37 @@ import select
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 Action = Callable[[], object]
+F = TypeVar("F", bound=Callable[..., Any])
 clock = time.monotonic
 
 #: Work that is expected to take less keeps the lead.
 SHORT = 0.0004
-#: While it has work waiting, the leader still looks at the sockets this often.
-_LOOK = 0.0003
-_OVERSEE = 0.02
+#: While it has work waiting, the leader still polls the sockets this often.
+_POLL_INTERVAL = 0.0003
+_MONITOR_INTERVAL = 0.02
 #: How long the leader polls before it sleeps, if the last request came as soon as that, and from the
-#: same socket as the one before. A crowd needs the core for its clients.
+#: same socket as the one before. Several clients would need the core for themselves.
 _SPIN = 0.00015
 
 
+def unlocked(function: F) -> F:
+    """Marks a function that is called without the worker's lock."""
+    return function
+
+
 class Source(Protocol):
+    """Where the threads get their jobs."""
+
     def take(self, now: float) -> tuple[Any, float] | None:
         """The next job that may start, and how long it should take."""
 
     def has_more(self) -> bool: ...
 
-    def execute(self, job: Any) -> None:
-        """Called without the lock."""
+    @unlocked
+    def execute(self, job: Any) -> None: ...
 
     def complete(self, job: Any, now: float) -> None: ...
 
@@ -50,24 +56,24 @@ class EventLoop:
         self.lock = threading.Lock()
         self._epoll = select.epoll()
         self._readers: dict[int, Reader] = {}
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._epoll.register(self._bell, select.EPOLLIN)
+        self._wake_up = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._epoll.register(self._wake_up, select.EPOLLIN)
         self._timers: list[list[Any]] = []
         self._cancelled = 0
-        self._order = itertools.count()
+        self._timer_order = itertools.count()
         self._after_reading: list[Action] = []
         self._leader: object = None
+        self._followers: list[threading.Lock] = []
         self._asleep = False
-        self._eager = False
+        self._spinning = False
         self._last_events: list[tuple[int, int]] = []
-        self._resting: list[threading.Lock] = []
         #: When the leader began the work that it is doing itself; 0 while it does none.
         self._busy_since = 0.0
-        self._overseeing = threading.Event()
-        self._overseen = False
-        #: While the leader is out on work that the source does not know of: who it is, and what tells the source.
-        self._stepped_out: tuple[int, Action] | None = None
-        #: The sockets are being read to their ends, for those who wait in `after_reading`.
+        self._monitoring = threading.Event()
+        self._monitored = False
+        #: While the leader is in `run_inline`: what registers its work with the source.
+        self._register_inline: Action | None = None
+        #: Whether the sockets are being read to their ends, for those who wait in `after_reading`.
         self.draining = False
 
     def watch(self, fd: int, reader: Reader, writing: bool = False) -> None:
@@ -80,11 +86,11 @@ class EventLoop:
         del self._readers[fd]
 
     def at(self, when: float, action: Action) -> Action:
-        """Returns what cancels the timer."""
-        timer = [when, next(self._order), action]
+        """Sets a timer, and returns what cancels it."""
+        timer = [when, next(self._timer_order), action]
         heapq.heappush(self._timers, timer)
         if self._timers[0] is timer:
-            self.ring()
+            self.wake()
 
         def cancel() -> None:
             timer[2] = None
@@ -95,105 +101,115 @@ class EventLoop:
 
         return cancel
 
-    def after_reading(self, action: Action) -> None:
-        self._after_reading.append(action)
-        self.ring()
+    def after_seconds(self, seconds: float, action: Action) -> Action:
+        return self.at(clock() + seconds, action)
 
-    def ring(self) -> None:
-        """Makes the leader look again. Other threads call this when they leave it something to do."""
+    def after_reading(self, action: Action) -> None:
+        """Calls `action` once all that clients have sent so far has been read."""
+        self._after_reading.append(action)
+        self.wake()
+
+    def wake(self) -> None:
+        """Makes the leader poll again. Other threads call this when they leave it something to do."""
         if self._asleep:
             self._asleep = False
-            os.eventfd_write(self._bell, 1)
+            os.eventfd_write(self._wake_up, 1)
 
-    def aside(self, work: Callable[[], Any], then: Callable[[Any], object]) -> None:
+    def in_background(self, work: Callable[[], Any], then: Callable[[Any], object]) -> None:
         """Does slow work on a thread of its own. `then` gets its result or its exception, under the lock."""
 
+        @unlocked
         def run() -> None:
             try:
                 outcome = work()
             except Exception as error:
                 outcome = error
             with self.lock:
-                if self._stepped_out:
+                if self._register_inline:
                     self._hand_over()
                 then(outcome)
-                self.ring()
+                self.wake()
 
         threading.Thread(target=run, daemon=True).start()
 
+    def run_inline(self, work: Action, register: Action, now: float) -> bool:
+        """Lets a reader do short work, which must not raise, without the lock and unknown to the source.
+
+        If another thread comes to the tile meanwhile, it first calls `register`, and takes the lead.
+        Returns whether none came.
+        """
+        self._register_inline = register
+        self._watch_leader(now)
+        self.lock.release()
+        work()
+        self.lock.acquire()
+        if self._register_inline is not register:
+            return False
+        self._register_inline, self._busy_since = None, 0.0
+        return True
+
+    @unlocked
     def run(self, source: Source) -> None:
-        """Never returns: the calling thread becomes the overseer."""
+        """Starts the pool, and never returns: the calling thread becomes the monitor."""
         self._source = source
         with self.lock:
-            self._recruit()
+            self._promote_follower()
         while True:
-            self._overseeing.wait()
-            time.sleep(_OVERSEE)
+            self._monitoring.wait()
+            time.sleep(_MONITOR_INTERVAL)
             with self.lock:
-                if self._busy_since and clock() - self._busy_since > _OVERSEE / 2:
+                if self._busy_since and clock() - self._busy_since > _MONITOR_INTERVAL / 2:
                     self._hand_over()
                 elif self._asleep:
-                    self._overseen = False
-                    self._overseeing.clear()
+                    self._monitored = False
+                    self._monitoring.clear()
 
-    def step_out(self, now: float, declare: Action) -> None:
-        """Lets a reader do short work without the lock. `declare` is called before any other thread acts."""
-        self._stepped_out = threading.get_ident(), declare
-        self._mind(now)
-        self.lock.release()
+    def _end_inline(self) -> None:
+        """Registers the running inline work with the source, and makes its thread a follower."""
+        if register := self._register_inline:
+            self._register_inline, self._leader, self._busy_since = None, None, 0.0
+            register()
 
-    def step_in(self) -> bool:
-        """Returns whether the work stayed undeclared."""
-        self.lock.acquire()
-        undisturbed = self._stepped_out is not None and self._stepped_out[0] == threading.get_ident()
-        if undisturbed:
-            self._stepped_out, self._busy_since = None, 0.0
-        return undisturbed
-
-    def _declare(self) -> None:
-        """Whoever stepped out has lost the lead by the time that it is back."""
-        if stepped_out := self._stepped_out:
-            self._stepped_out, self._leader, self._busy_since = None, None, 0.0
-            stepped_out[1]()
-
-    def _mind(self, now: float) -> None:
+    def _watch_leader(self, now: float) -> None:
         self._busy_since = now
-        if not self._overseen:
-            self._overseen = True
-            self._overseeing.set()
+        if not self._monitored:
+            self._monitored = True
+            self._monitoring.set()
 
     def _hand_over(self) -> None:
-        self._declare()
+        self._end_inline()
         self._leader, self._busy_since = None, 0.0
-        self._recruit()
+        self._promote_follower()
 
-    def _recruit(self) -> None:
-        """The source bounds the jobs that run at once, and with them the threads."""
-        if self._resting:
-            self._resting.pop().release()
+    def _promote_follower(self) -> None:
+        """Wakes or starts a thread. The source bounds the jobs that run at once, and with them the threads."""
+        if self._followers:
+            self._followers.pop().release()
         else:
             threading.Thread(target=self._serve, daemon=True).start()
 
+    @unlocked
     def _serve(self) -> None:
+        """The life of a thread of the pool. It holds the lock except while it waits or executes."""
         me, lock, source = threading.Lock(), self.lock, self._source
         me.acquire()
         lock.acquire()
-        now = looked = clock()
+        now = polled = clock()
         while True:
-            if self._stepped_out:
-                self._declare()
+            if self._register_inline:
+                self._end_inline()
             if self._leader is None:
                 self._leader = me
             leading = self._leader is me
-            if leading and now - looked > _LOOK:
-                now = looked = self._look(me, wait=False)
+            if leading and now - polled > _POLL_INTERVAL:
+                now = polled = self._poll(me, wait=False)
                 if self._leader is not me:
                     continue
             if (taken := source.take(now)) is None:
                 if leading:
-                    now = looked = self._look(me, wait=True)
+                    now = polled = self._poll(me, wait=True)
                 else:
-                    self._resting.append(me)
+                    self._followers.append(me)
                     lock.release()
                     me.acquire()
                     lock.acquire()
@@ -202,11 +218,11 @@ class EventLoop:
             job, seconds = taken
             if not leading:
                 if source.has_more():
-                    self.ring()
+                    self.wake()
             elif seconds > SHORT:
                 self._hand_over()
             else:
-                self._mind(now)
+                self._watch_leader(now)
             lock.release()
             source.execute(job)
             lock.acquire()
@@ -214,9 +230,9 @@ class EventLoop:
                 self._busy_since = 0.0
             now = clock()
             source.complete(job, now)
-            job = taken = None  # A resting thread must keep nothing alive.
+            job = taken = None  # A waiting thread must keep nothing alive.
 
-    def _look(self, me: object, wait: bool) -> float:
+    def _poll(self, me: object, wait: bool) -> float:
         """Serves the sockets that are ready and the timers that are due. Returns the time."""
         waiting, timers = self._after_reading, self._timers
         if waiting:
@@ -227,7 +243,7 @@ class EventLoop:
                 reader.on_ready(drain)
                 if self._leader is not me:
                     return clock()
-            elif fd == self._bell:
+            elif fd == self._wake_up:
                 os.eventfd_read(fd)
         if drain:
             for action in waiting:
@@ -244,10 +260,10 @@ class EventLoop:
         self._asleep = True
         self.lock.release()
         events = []
-        while self._eager and not (events := poll(0, 64)) and clock() - began < _SPIN:
+        while self._spinning and not (events := poll(0, 64)) and clock() - began < _SPIN:
             os.sched_yield()  # On a full machine, whoever needs the core gets it.
         events = events or poll(timeout, 256)
-        self._eager, self._last_events = events == self._last_events and clock() - began < _SPIN, events
+        self._spinning, self._last_events = events == self._last_events and clock() - began < _SPIN, events
         self.lock.acquire()
         self._asleep = False
         return events

@@ -1,16 +1,21 @@
-"""Queues. One piece decides the order and another when work is let go; each only adds blockers."""
+"""Queues. One piece decides the order and another when work is released; each only adds blockers."""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from itertools import islice
+from typing import Any, Generic, Protocol, TypeVar
 
-from cotiled.tile.scheduling.task import Task
-
-Unblock = Callable[[Task], None]
-Pending = OrderedDict[int, Task]
-
-#: A batched queue lets its work go when it has gathered this much.
+#: A batched queue releases its work when it has gathered this much.
 BATCH_SIZE = 64
+
+
+class Queued(Protocol):
+    blockers: int
+    serial: int
+
+
+T = TypeVar("T", bound=Queued)
+Unblock = Callable[[T], None]
 
 
 class Barrier:
@@ -22,10 +27,6 @@ class Barrier:
     def expect(self) -> None:
         self._missing += 1
 
-    def wait_for(self, task: Task) -> None:
-        self.expect()
-        task.watch(lambda _: self.arrive())
-
     def arrive(self) -> None:
         self._missing -= 1
         if not self._missing:
@@ -33,27 +34,27 @@ class Barrier:
 
 
 class OutOfOrder:
-    def add(self, task: Task, pending: Pending) -> None:
+    def add(self, task: T, pending: OrderedDict[int, T]) -> None:
         pass
 
-    def advance(self, pending: Pending, unblock: Unblock) -> None:
+    def advance(self, pending: OrderedDict[int, T], unblock: Unblock[T]) -> None:
         pass
 
-    def followers(self, pending: Pending) -> Iterator[Task]:
+    def followers(self, pending: OrderedDict[int, T]) -> Iterator[T]:
         return iter(())
 
 
 class InOrder(OutOfOrder):
     """All but the oldest task are blocked."""
 
-    def add(self, task: Task, pending: Pending) -> None:
+    def add(self, task: T, pending: OrderedDict[int, T]) -> None:
         task.blockers += bool(pending)
 
-    def advance(self, pending: Pending, unblock: Unblock) -> None:
+    def advance(self, pending: OrderedDict[int, T], unblock: Unblock[T]) -> None:
         if pending:
             unblock(next(iter(pending.values())))
 
-    def followers(self, pending: Pending) -> Iterator[Task]:
+    def followers(self, pending: OrderedDict[int, T]) -> Iterator[T]:
         for task in islice(pending.values(), 1, None):
             if task.blockers > 1:
                 return
@@ -61,10 +62,10 @@ class InOrder(OutOfOrder):
 
 
 class Immediate:
-    def add(self, task: Task, unblock: Unblock) -> None:
+    def add(self, task: T, unblock: Unblock[T]) -> None:
         pass
 
-    def flush(self, unblock: Unblock) -> None:
+    def flush(self, unblock: Unblock[T]) -> None:
         pass
 
 
@@ -73,38 +74,38 @@ class Batched(Immediate):
 
     def __init__(self, size: int = BATCH_SIZE) -> None:
         self._size = size
-        self._gathered: list[Task] = []
+        self._gathered: list[Any] = []
 
-    def add(self, task: Task, unblock: Unblock) -> None:
+    def add(self, task: T, unblock: Unblock[T]) -> None:
         task.blockers += 1
         self._gathered.append(task)
         if len(self._gathered) >= self._size:
             self.flush(unblock)
 
-    def flush(self, unblock: Unblock) -> None:
+    def flush(self, unblock: Unblock[T]) -> None:
         gathered, self._gathered = self._gathered, []
         for task in gathered:
             unblock(task)
 
 
-class Queue:
-    def __init__(self, order: OutOfOrder, gate: Immediate, unblock: Unblock, priority: int = 0) -> None:
+class Queue(Generic[T]):
+    def __init__(self, order: OutOfOrder, gate: Immediate, unblock: Unblock[T], priority: int = 0) -> None:
         self._order, self._gate, self._unblock = order, gate, unblock
         self.in_order = isinstance(order, InOrder)
         self.priority = priority
         #: Unfinished work, oldest first.
-        self.pending: Pending = OrderedDict()
+        self.pending: OrderedDict[int, T] = OrderedDict()
         self._serial = 0
         self._fences: deque[tuple[int, Barrier]] = deque()
 
-    def add(self, task: Task) -> None:
-        """The caller holds a blocker of its own on the task meanwhile."""
+    def add(self, task: T) -> None:
+        """Appends a task. The caller holds a blocker of its own on it meanwhile."""
         self._serial = task.serial = self._serial + 1
         self._order.add(task, self.pending)
         self.pending[task.serial] = task
         self._gate.add(task, self._unblock)
 
-    def remove(self, task: Task) -> None:
+    def remove(self, task: T) -> None:
         pending = self.pending
         was_oldest = next(iter(pending)) == task.serial
         del pending[task.serial]
@@ -117,11 +118,11 @@ class Queue:
         self._gate.flush(self._unblock)
 
     def fence(self, barrier: Barrier) -> None:
-        """Makes the barrier wait for the work that is here now."""
+        """Makes the barrier wait for the work that is here now. Later submissions pass it by."""
         if self.pending:
             barrier.expect()
             self._fences.append((self._serial, barrier))
 
-    def followers(self) -> Iterator[Task]:
+    def followers(self) -> Iterator[T]:
         """The tasks behind the oldest that wait for nothing but their place."""
         return self._order.followers(self.pending)

@@ -3,6 +3,9 @@
 Each flow (one client at one priority) is charged the device time that it uses, divided by its weight,
 and the flow that has spent least goes next. So equal flows get equal time, whatever their requests
 cost, and a low one gets little but never nothing.
+
+A device has a number of slots, which is how many submissions it can usefully run at once. Where the slots are
+cores, an uncontended run takes them all.
 """
 
 import math
@@ -11,18 +14,18 @@ from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 from cotile_proto.v1.tile_pb2 import HIGH, LOW, NORMAL
-from cotiled.tile.scheduling.task import Cost
+from cotiled.tile.scheduling.cost import Cost
 
 WEIGHTS: dict[int, float] = {HIGH: 8.0, NORMAL: 1.0, LOW: 0.125}
 #: The most that a flow can save up by being idle, in seconds of the tile.
 CREDIT = 0.05
 #: A run that has lasted this long no longer keeps other clients out.
 OVERDUE = 0.25
-#: How long runs stay narrow after a crowd was seen.
-CROWD_MEMORY = 0.02
-#: How long a lane is kept for a flow that is owed time and has just been answered.
+#: How long the tile counts as contended after contention was seen.
+CONTENTION_MEMORY = 0.02
+#: How long a slot is kept for a flow that is owed time and has just been answered.
 GRACE = 0.0005
-#: How long a lane waits for the callers of a merged run to come back: a share of that run, and at most.
+#: How long a slot waits for the callers of a batch to come back: a share of that batch's run, and at most.
 REGROUP_SHARE, REGROUP_MOST = 1 / 16, 0.002
 
 _spent = attrgetter("spent")
@@ -39,10 +42,12 @@ class Flow:
 
 
 class Work(Protocol):
+    """What the scheduler sees of a task."""
+
     flow: Flow
     cost: Cost
     arrived: float
-    alone: bool
+    exclusive: bool
     group: Hashable
     share: float
     batchable: bool
@@ -52,29 +57,30 @@ W = TypeVar("W", bound=Work)
 
 
 class Dispatch(Generic[W]):
-    """Work that goes to the device together, on `width` lanes."""
+    """Work that goes to the device together, and takes this many slots."""
 
-    __slots__ = ("alone", "prepaid", "started", "width", "works")
+    __slots__ = ("exclusive", "prepaid", "slots", "started", "works")
 
-    def __init__(self, works: list[W], width: int, started: float) -> None:
-        self.works, self.width, self.started = works, width, started
-        self.alone = works[0].alone
+    def __init__(self, works: list[W], slots: int, started: float) -> None:
+        self.works, self.slots, self.started = works, slots, started
+        self.exclusive = works[0].exclusive
         self.prepaid = 0.0
 
 
 class Scheduler(Generic[W]):
-    def __init__(self, lanes: int, widens: bool, batch_wait: float = 0.0) -> None:
-        self.lanes, self.batch_wait = lanes, batch_wait
-        self._widens = widens
+    def __init__(self, slots: int, slots_are_cores: bool, batch_wait: float = 0.0) -> None:
+        self.slots, self.slots_are_cores, self.batch_wait = slots, slots_are_cores, batch_wait
         #: From this many runs at once, one core each does more than all cores in turn.
-        self._crowd = max(2, lanes // 2)
-        self._crowded_until = 0.0
+        self._contention = max(2, slots // 2)
+        self._contended_until = 0.0
+        #: The flows that have work waiting, and the number of works that wait or run.
         self._flows: list[Flow] = []
         self._demand = 0
         self._clock = 0.0
+        #: The flow that was answered last, and how long its next request is expected.
         self._expected: Flow | None = None
         self._expected_until = 0.0
-        #: After a merged run: its group, a lane's part of the crowd, and how long that is waited for.
+        #: After a batch: its group, a slot's part of the demand, and how long that is waited for.
         self._regrouping: tuple[Hashable, int, float] = None, 0, 0.0
         self.running: list[Dispatch[W]] = []
         #: After `take` has answered None: when to ask again, even if nothing happens meanwhile.
@@ -82,6 +88,10 @@ class Scheduler(Generic[W]):
 
     def waiting(self) -> bool:
         return bool(self._flows)
+
+    def is_contended(self, slots: int) -> bool:
+        """Whether a dispatch on this many slots has to leave the other cores to others."""
+        return self.slots_are_cores and slots == 1
 
     def add(self, work: W, now: float) -> None:
         flow = work.flow
@@ -91,8 +101,8 @@ class Scheduler(Generic[W]):
                 flow.spent = self._clock - CREDIT
         flow.waiting.append(work)
         self._demand += 1
-        if self._demand >= self._crowd:
-            self._crowded_until = now + CROWD_MEMORY
+        if self._demand >= self._contention:
+            self._contended_until = now + CONTENTION_MEMORY
 
     def remove(self, work: W) -> None:
         self._pop(work.flow, work.flow.waiting.index(work))
@@ -103,13 +113,13 @@ class Scheduler(Generic[W]):
         flows = self._flows
         if not flows:
             return None
-        if self.batch_wait and not (flows := self._done_lingering(now)):
+        if self.batch_wait and not (flows := self._past_queue_delay(now)):
             return None
         flow = min(flows, key=_spent)
         if self.running:
-            if self.running[0].alone or flow.waiting[0].alone:
-                return None  # The tile empties for work that runs alone, and stays empty around it.
-            if not (flows := self._with_room(flows, now)):
+            if self.running[0].exclusive or flow.waiting[0].exclusive:
+                return None  # The tile empties for exclusive work, and stays empty around it.
+            if not (flows := self._with_slot(flows, now)):
                 return None
             flow = min(flows, key=_spent)
         elif flow.spent > self._clock:
@@ -122,41 +132,41 @@ class Scheduler(Generic[W]):
             return None
         return self._start(flow, now)
 
-    def is_lone(self, flow: Flow, now: float) -> bool:
-        """Whether the flow had the last turn, and no crowd is about."""
-        return flow is self._expected and now >= self._crowded_until
+    def is_uncontended(self, flow: Flow, now: float) -> bool:
+        """Whether the flow had the last dispatch, and no others compete with it."""
+        return flow is self._expected and now >= self._contended_until
 
-    def width_if_idle(self, flow: Flow, now: float) -> int:
-        """For work that starts on an idle tile without coming here. Flows that take turns are a crowd."""
-        if flow is not self._expected and now < self._expected_until:
-            self._crowded_until = now + CROWD_MEMORY
+    def bypass(self, flow: Flow, now: float) -> int:
+        """Notes work that starts on an idle tile without coming here, and returns the slots that it may take."""
+        if flow is not self._expected and now < self._expected_until:  # Flows that alternate contend too.
+            self._contended_until = now + CONTENTION_MEMORY
         self._expected, self._expected_until = flow, now + GRACE
-        return self.lanes if self._widens and now >= self._crowded_until else 1
+        return self.slots if self.slots_are_cores and now >= self._contended_until else 1
 
-    def seize(self, work: W, width: int, started: float) -> Dispatch[W]:
-        """Gives such work, once added, the turn that it has taken."""
+    def adopt(self, work: W, slots: int, started: float) -> Dispatch[W]:
+        """Makes a dispatch of work that bypassed the scheduler, and has been added since."""
         self._pop(work.flow, work.flow.waiting.index(work))
         work.flow.running += 1
-        self.running.append(dispatch := Dispatch([work], width, started))
+        self.running.append(dispatch := Dispatch([work], slots, started))
         return dispatch
 
     def extend(self, dispatch: Dispatch[W], work: W) -> None:
-        """Adds work that was never waiting here to a turn."""
+        """Adds work that was never waiting here to a dispatch."""
         dispatch.works.append(work)
         work.flow.running += 1
         self._demand += 1
 
     def finish(self, dispatch: Dispatch[W], now: float) -> float:
-        """Returns the seconds of the tile that each work of the turn is charged."""
+        """Ends a dispatch, and returns the seconds of the tile that each of its works is charged."""
         self.running.remove(dispatch)
         works = dispatch.works
-        if self._demand - len(works) + 1 >= self._crowd:
-            self._crowded_until = now + CROWD_MEMORY
+        if self._demand - len(works) + 1 >= self._contention:
+            self._contended_until = now + CONTENTION_MEMORY
         if len(works) > 1 and works[0].batchable:
             wait = min((now - dispatch.started) * REGROUP_SHARE, REGROUP_MOST)
-            self._regrouping = works[0].group, self._demand // self.lanes, now + wait
+            self._regrouping = works[0].group, self._demand // self.slots, now + wait
         self._demand -= len(works)
-        each = (now - dispatch.started) * dispatch.width / self.lanes / len(works)
+        each = (now - dispatch.started) * dispatch.slots / self.slots / len(works)
         flow = works[0].flow
         flow.spent -= dispatch.prepaid
         for work in works:
@@ -165,22 +175,26 @@ class Scheduler(Generic[W]):
         self._expected, self._expected_until = flow, now + GRACE
         return each
 
-    def _with_room(self, flows: list[Flow], now: float) -> list[Flow]:
+    def _with_slot(self, flows: list[Flow], now: float) -> list[Flow]:
         """The flows that may start beside what is running."""
         fresh = [dispatch for dispatch in self.running if now - dispatch.started < OVERDUE]
         if fresh:
             self.ask_again = fresh[0].started + OVERDUE
-        if sum(dispatch.width - 1 for dispatch in fresh) + len(self.running) < self.lanes:
+        if sum(dispatch.slots - 1 for dispatch in fresh) + len(self.running) < self.slots:
             self._clock = max(self._clock, min(map(_spent, flows)))
             return flows
-        if self.lanes == 1 or len(self.running) > self.lanes:
+        if self.slots == 1 or len(self.running) > self.slots:
             return []
-        # One lane is spare: for high priority, and for a client that long runs would shut out.
-        return [flow for flow in flows if not flow.running and (flow.urgent or not fresh) and not flow.waiting[0].alone]
+        # One slot is spare: for high priority, and for a client that long runs would shut out.
+        return [
+            flow for flow in flows if not flow.running and (flow.urgent or not fresh) and not flow.waiting[0].exclusive
+        ]
 
     def _worth_waiting(self, flow: Flow, now: float) -> bool:
-        """A caller that waits for each answer is absent just when a lane comes free, and would lose every
-        turn to longer runs. If it is owed more than such a run, the lane waits a moment for it."""
+        """Whether to keep a free slot a moment for the flow that was just answered, and is owed more than a run.
+
+        A caller that waits for each answer is absent just when a slot comes free, and would always lose it.
+        """
         seconds, expected = flow.waiting[0].cost.seconds, self._expected
         return (
             seconds > 4 * GRACE
@@ -191,15 +205,15 @@ class Scheduler(Generic[W]):
         )
 
     def _worth_regrouping(self, head: Work, now: float) -> bool:
-        """A merged run's callers come back one by one. If the first started at once, batches would stay small."""
+        """Whether to wait for more of the last batch's callers. They return one by one, and batches would shrink."""
         group, part, until = self._regrouping
-        if now >= until or head.group != group or head.alone or head.flow.urgent:
+        if now >= until or head.group != group or head.exclusive or head.flow.urgent:
             return False
         waiting = sum(len(flow.waiting) for flow in self._flows)
         return waiting < part and (waiting + 1) * head.share <= 1
 
-    def _done_lingering(self, now: float) -> list[Flow]:
-        """Leaves out the flows whose next work should still wait for others to merge with."""
+    def _past_queue_delay(self, now: float) -> list[Flow]:
+        """The flows whose next work has a full batch, or has waited `batch_wait` for one."""
         heads = [flow.waiting[0] for flow in self._flows]
         flows = []
         for head in heads:
@@ -213,14 +227,14 @@ class Scheduler(Generic[W]):
     def _start(self, flow: Flow, now: float) -> Dispatch[W]:
         first = self._pop(flow, 0)
         works = [first]
-        if first.group is not None and not first.alone:
+        if first.group is not None and not first.exclusive:
             self._gather(works)
-        lone = first.alone or not (
-            self.running or (now < self._crowded_until) or self._demand - len(works) + 1 >= self._crowd
+        uncontended = first.exclusive or not (
+            self.running or (now < self._contended_until) or self._demand - len(works) + 1 >= self._contention
         )
-        dispatch = Dispatch(works, self.lanes if self._widens and lone else 1, now)
-        # Charged ahead, so that one flow cannot take every lane before its first bill.
-        dispatch.prepaid = first.cost.seconds * dispatch.width / self.lanes / flow.weight
+        dispatch = Dispatch(works, self.slots if self.slots_are_cores and uncontended else 1, now)
+        # Charged ahead, so that one flow cannot take every slot before its first bill.
+        dispatch.prepaid = first.cost.seconds * dispatch.slots / self.slots / flow.weight
         flow.spent += dispatch.prepaid
         for work in works:
             work.flow.running += 1
@@ -228,13 +242,13 @@ class Scheduler(Generic[W]):
         return dispatch
 
     def _gather(self, works: list[W]) -> None:
-        """Adds waiting work of the same group, leaving the other lanes their part of the crowd."""
+        """Adds waiting work of the same group, leaving the other slots their part of the demand."""
         group, room = works[0].group, 1.0 - works[0].share + 1e-9
-        most = self._demand if self.batch_wait else math.ceil(self._demand / self.lanes)
+        most = self._demand if self.batch_wait else math.ceil(self._demand / self.slots)
         for flow in sorted(self._flows, key=_spent):
             while flow.waiting and len(works) < most:
                 head = flow.waiting[0]
-                if head.group != group or head.alone or head.share > room:
+                if head.group != group or head.exclusive or head.share > room:
                     break
                 room -= head.share
                 works.append(self._pop(flow, 0))

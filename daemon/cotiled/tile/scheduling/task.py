@@ -1,44 +1,46 @@
 """A piece of accepted work, from its arrival to its answer."""
 
-from __future__ import annotations
-
+import os
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol, Self
 
-from cotile_proto.errors import Error
-
-if TYPE_CHECKING:
-    from cotiled.tile.memory.allocator import Buffer
-    from cotiled.tile.scheduling.queues import Queue
-    from cotiled.tile.scheduling.scheduler import Flow
-    from cotiled.tile.scheduling.stats import Counters
-    from cotiled.tile.server.channel import Channel
-    from cotiled.tile.server.client import Client
+from cotile_proto.errors import DeviceLost, Error, LimitExceeded, from_failure, to_failure
+from cotiled.child import CONTEXT_LOST
+from cotiled.logs import log
+from cotiled.tile.scheduling.cost import Cost
+from cotiled.tile.scheduling.loop import unlocked
+from cotiled.tile.scheduling.queues import Queue
+from cotiled.tile.scheduling.scheduler import Flow
+from cotiled.tile.scheduling.stats import Counters
 
 WAITING, READY, RUNNING, ENDED = range(4)
 
+#: Lets a task that waits go on, or with an error fails it.
+Resume = Callable[[Error | None], object]
 
-class Cost:
-    """How long work of one kind takes, learned from its runs."""
 
-    __slots__ = ("known", "seconds")
+class Replies(Protocol):
+    """Where a task's answer goes."""
 
-    def __init__(self) -> None:
-        self.seconds, self.known = 0.01, False
+    open: bool
 
-    def learn(self, seconds: float) -> None:
-        # Quick to fall and slow to rise: a first run, or one that lost its core, says little of the next.
-        if seconds < self.seconds or not self.known:
-            self.seconds, self.known = seconds, True
-        else:
-            self.seconds += (min(seconds, 4 * self.seconds) - self.seconds) / 4
+    def send(self, message: bytes, fd: int | None = None) -> None: ...
+
+    def fail(self, request: int, error: BaseException) -> None: ...
+
+    def acknowledge(self, request: int) -> None: ...
+
+    def flush(self) -> None: ...
+
+
+class Resource(Protocol):
+    """Something that is not released while work names it."""
+
+    users: "set[Task]"
 
 
 class Task:
-    """Its fields belong to the tile's lock, except in `execute`, which runs without it.
-
-    WAITING for its blockers, then READY in the scheduler, RUNNING, and ENDED. It can end from any state.
-    """
+    """WAITING for its blockers, then READY in the scheduler, RUNNING, and ENDED. It can end from any state."""
 
     state = WAITING
     #: Its place in an in-order queue, a batched queue's gate, each unfinished event, a missing engine.
@@ -48,48 +50,69 @@ class Task:
     #: Why it was told to stop while running.
     stopped: Error | None = None
     #: Called with the task when it ends.
-    watchers: Sequence[Callable[[Task], object]] = ()
-    #: Not released until the task has ended.
-    buffers: Sequence[Buffer] = ()
-    #: A copy or an allocation: no submission, so it takes no turn from the scheduler.
-    transfer = False
-    #: The model or program whose figures it counts in.
-    counters: Counters | None = None
-    alone = False
+    watchers: "Sequence[Callable[[Task], object]]" = ()
+    #: Called with True just before it runs, and with False just after.
+    announce: Callable[[bool], object] | None = None
+    resources: Sequence[Resource] = ()
+    #: A copy or an allocation is no submission, so it takes no slot from the scheduler.
+    is_transfer = False
+    #: Those of the tile, its client and its model. A transfer has none.
+    counters: Sequence[Counters] = ()
+    #: Whether it runs with nothing else on the tile.
+    exclusive = False
     deadline = 0.0
-    #: Tasks of one group may share a turn, each filling this `share` of it.
+    #: Tasks of one group may share a dispatch, each filling this `share` of it.
     group: Hashable = None
     share = 1.0
-    #: Its group may be worth waiting for.
+    #: Whether its group is a batch, which may be worth a queue delay.
     batchable = False
+    #: Whether it has run in a batch.
+    batched = False
 
-    queue: Queue
+    queue: "Queue[Task]"
     flow: Flow
     serial: int
     arrived: float
 
-    def __init__(self, client: Client, channel: Channel, request: int, cost: Cost) -> None:
-        self.client, self.channel, self.request, self.cost = client, channel, request, cost
+    def __init__(self, replies: Replies, request: int, cost: Cost) -> None:
+        self.replies, self.request, self.cost = replies, request, cost
 
-    def watch(self, watcher: Callable[[Task], object]) -> None:
+    def watch(self, watcher: "Callable[[Task], object]") -> None:
         self.watchers = [*self.watchers, watcher]
 
-    def acquire(self) -> bool:
-        """Takes what it needs to run. If False, it has arranged to be unblocked when that is there."""
+    def is_ready(self) -> bool:
+        """Whether it has what it needs to run. If not, `wait` is called."""
         return True
 
-    def execute(self, dispatch: Sequence[Task], wide: bool) -> None:
-        """Runs the tasks of a turn, of which this is the first. An exception fails them all."""
+    def wait(self, resume: Resume) -> None:
+        """Asks for what it lacks, and has `resume` called when that has come."""
+
+    @unlocked
+    def execute(self, tasks: Sequence[Self], contended: bool) -> None:
+        """Runs the tasks of a dispatch, of which this is the first. An exception fails them all."""
         raise NotImplementedError
 
     def stop(self) -> bool:
         """Tries to end it while it runs, and says whether that can work."""
         return False
 
-    def again(self) -> bool:
-        """After a failure: whether it has arranged to be unblocked for another try."""
+    def retry(self, resume: Resume) -> bool:
+        """After a failure: arranges for `resume` to be called for another try, and says whether it did."""
         return False
 
     def answer(self) -> None:
         """Tells the client that it succeeded."""
-        self.channel.acknowledge(self.request)
+        self.replies.acknowledge(self.request)
+
+
+@unlocked
+def client_error_or_exit(error: BaseException) -> Error:
+    """The error to tell the client of. A lost context cannot be mended here, so that ends the worker."""
+    if isinstance(error, DeviceLost):
+        log.error("the driver lost its context", error=str(error))
+        os._exit(CONTEXT_LOST)
+    if isinstance(error, MemoryError):
+        return LimitExceeded("the worker ran out of memory for this request")
+    if not isinstance(error, Error):
+        log.error("a request met an internal error", exc_info=error)
+    return from_failure(to_failure(error))  # A copy, without the traceback that would keep arrays alive.

@@ -30,7 +30,7 @@ class Channel:
         if self.backlog:
             self._send_backlog()
             return
-        for _ in range(1024 if drain else 64):  # More than a socket holds; or a fair turn.
+        for _ in range(1024 if drain else 64):  # More than a socket holds; or a fair share.
             try:
                 message, fd = packets.receive(self._socket, self._limit, packets.NO_WAIT)
             except BlockingIOError:

@@ -1,169 +1,119 @@
-"""What one client holds on the tile. Its handles are looked up here, so it can reach no other's."""
+"""What one client holds on the tile."""
 
-from __future__ import annotations
+from collections.abc import Callable, Iterator
 
-from collections import Counter
-from typing import TYPE_CHECKING, Any, TypeVar
-
-from cotile_proto.errors import Cancelled, Error, InvalidArgument
-from cotile_proto.v1.internal_pb2 import Admit
-from cotile_proto.v1.values_pb2 import Tensor
+from cotile_proto.errors import Cancelled
+from cotiled.config.settings import LiveSettings
 from cotiled.drivers.base import Bytes, Stream
-from cotiled.tile.memory.allocator import Buffer, View
+from cotiled.tile.memory.allocator import Allocator
+from cotiled.tile.memory.handles import BufferTable, HandleTable
 from cotiled.tile.memory.quota import Quota
-from cotiled.tile.ops.shape_plan import Grant
-from cotiled.tile.scheduling.queues import Barrier, Immediate, OutOfOrder, Queue
-from cotiled.tile.scheduling.scheduler import WEIGHTS, Flow
+from cotiled.tile.ops.shape_plan import ModelHandle
+from cotiled.tile.scheduling.executor import Executor
+from cotiled.tile.scheduling.loop import Action
+from cotiled.tile.scheduling.queues import Immediate, OutOfOrder, Queue
 from cotiled.tile.scheduling.stats import Counters
 from cotiled.tile.scheduling.task import Task
-from cotiled.tile.server.channel import Channel
-
-if TYPE_CHECKING:
-    from cotiled.tile.scheduling.executor import Tile
-    from cotiled.tile.scheduling.loop import Action
-
-T = TypeVar("T")
 
 
-def _find(table: dict[int, T], handle: int, what: str) -> T:
-    if handle not in table:
-        raise InvalidArgument(f"no such {what}: it was freed or closed, or it is not this client's")
-    return table[handle]
-
-
-class Client:
-    channel: Channel
-
-    def __init__(self, tile: Tile, command: Admit) -> None:
-        self.tile, self.id, self.relayed = tile, command.client, command.relayed
-        #: Results up to this size travel in the reply itself.
-        self.inline_bytes = 48 << 10
-        self.quota = Quota(tile.users.setdefault(command.user, Counter()))
+class ClientResources:
+    def __init__(
+        self,
+        quota: Quota,
+        executor: Executor,
+        allocator: Allocator,
+        settings: LiveSettings,
+        invalidate: Callable[[object], object],
+    ) -> None:
+        """`invalidate` hears of everything that leaves one of the tables."""
+        self.quota, self._executor = quota, executor
+        self._handles: Iterator[int] = allocator.handles
         self.counters = Counters()
-        self.flows = {priority: Flow(priority) for priority in WEIGHTS}
-        self.grants: dict[int, Grant] = {}
-        self.buffers: dict[int, Buffer] = {}
-        self.arenas: dict[int, Bytes] = {}
-        self.queues: dict[int, Queue] = {}
-        self.streams: dict[Queue, Stream] = {}
-        #: Each lane, and the run that it waits for.
-        self.lanes: dict[Channel, Task | None] = {}
-        #: Unfinished work by its request's id, and the latest failures, which `after` may still name.
-        self.events: dict[int, Task] = {}
-        self.failures: dict[int, Error] = {}
-        self.last_event = 0
-        #: What repeated messages were made into, by their bytes.
-        self.plans: dict[bytes, Any] = {}
+        self.models = HandleTable[ModelHandle]("model", invalidate)
+        self.buffers = BufferTable(allocator, quota, settings, invalidate)
+        self.arenas = HandleTable[Bytes]("arena", invalidate)
+        self.queues = HandleTable[Queue[Task]]("queue", invalidate)
+        self.streams: dict[Queue[Task], Stream] = {}
         #: For the work that is in no queue of the client's making.
-        self.loose = Queue(OutOfOrder(), Immediate(), tile.unblock)
-        self._all_queues = {self.loose}
-        tile.queues.add(self.loose)
+        self.default_queue = Queue(OutOfOrder(), Immediate(), executor.unblock)
+        #: With those that are closed, and still have work.
+        self._all_queues = {self.default_queue}
+        executor.queues.add(self.default_queue)
 
-    def grant(self, handle: int) -> Grant:
-        return _find(self.grants, handle, "model")
+    def queue(self, handle: int) -> Queue[Task]:
+        return self.queues[handle] if handle else self.default_queue
 
-    def buffer(self, handle: int) -> Buffer:
-        return _find(self.buffers, handle, "buffer")
-
-    def arena(self, handle: int) -> Bytes:
-        return _find(self.arenas, handle, "arena")
-
-    def queue(self, handle: int) -> Queue:
-        return _find(self.queues, handle, "queue") if handle else self.loose
-
-    def view(self, tensor: Tensor) -> View:
-        return View(self.buffer(tensor.buffer.handle), tensor, self.tile.settings.max_request)
-
-    def add_queue(self, queue: Queue) -> int:
-        self.quota.take(self.tile.settings, "handles")
-        handle = next(self.tile.memory.handles)
-        self.queues[handle] = queue
+    def add_queue(self, queue: Queue[Task]) -> int:
+        self.quota.take("handles")
+        self.queues[handle := next(self._handles)] = queue
         self._all_queues.add(queue)
-        self.tile.queues.add(queue)
+        self._executor.queues.add(queue)
         return handle
 
-    def close_queue(self, handle: int, then: Action) -> None:
-        queue = _find(self.queues, handle, "queue")
-        del self.queues[handle]
-        self.plans.clear()
-        self._destroy(queue, then)
+    def close_queue(self, handle: int, then: Action = lambda: None) -> None:
+        def destroyed() -> None:
+            self.quota.give("handles")
+            then()
 
-    def _destroy(self, queue: Queue, then: Action) -> None:
-        """A queue drains before it is destroyed, and until then every fence covers it."""
+        self._destroy(self.queues.pop(handle), destroyed)
+
+    def _destroy(self, queue: Queue[Task], then: Action) -> None:
+        """Destroys a queue once it has drained. Until then every fence covers it."""
 
         def drained() -> None:
             self._all_queues.discard(queue)
-            self.tile.queues.discard(queue)
+            self._executor.queues.discard(queue)
             self.streams.pop(queue, None)
-            if queue is not self.loose:
-                self.quota.give("handles")
             then()
 
-        barrier = Barrier(drained)
-        queue.flush()
-        queue.fence(barrier)
-        barrier.arrive()
+        self._executor.after_queues([queue], drained)
 
     def flush(self) -> None:
-        for queue in self.queues.values():
-            queue.flush()
-
-    def free(self, handle: int, then: Action = lambda: None) -> None:
-        buffer = self.buffer(handle)
-        del self.buffers[handle]
-        for key in [key for key, (plan, _) in self.plans.items() if buffer in plan.buffers]:
-            del self.plans[key]
-        self.tile.memory.release(buffer, then)
+        for handle in self.queues:
+            self.queues[handle].flush()
 
     def map_arena(self, handle: int, arena: Bytes) -> None:
+        self.quota.take_memory(arena.size)
         self.arenas[handle] = arena
-        self.quota.shared += arena.size
-        self.tile.statistics.changed()
+        self._count_shared(arena.size)
 
     def unmap_arena(self, handle: int) -> None:
-        held = [self.arena(handle)]
-        del self.arenas[handle]
-        self.plans.clear()
+        held = [self.arenas.pop(handle)]
 
         def unmap() -> None:
-            size = held.pop().size
-            self.quota.give_memory(size)
-            self.quota.shared -= size
-            self.tile.statistics.changed()
+            self.quota.give_memory(size := held.pop().size)
+            self._count_shared(-size)
 
-        self.tile.retire(unmap)
+        self._executor.retire(unmap)
 
-    def set_grant(self, handle: int, grant: Grant | None) -> None:
-        if grant and handle not in self.grants:
-            self.quota.take(self.tile.settings, "handles")
-        elif self.grants.pop(handle, None) and not grant:
-            self.quota.give("handles")
-        if grant:
-            self.grants[handle] = grant
-        self.plans.clear()
+    def _count_shared(self, size: int) -> None:
+        self.quota.shared += size
+        self._executor.statistics.changed()
 
-    def lane_closed(self, lane: Channel) -> None:
-        self.quota.give("handles")
-        if task := self.lanes.pop(lane):
-            self.tile.cancel(task)
+    def set_model(self, handle: int, model: ModelHandle | None) -> None:
+        """Makes a handle stand for a model, or for nothing."""
+        if handle in self.models:
+            self.models.pop(handle)
+            if not model:
+                self.quota.give("handles")
+        elif model:
+            self.quota.take("handles")
+        if model:
+            self.models[handle] = model
 
-    def leave(self) -> None:
-        """Its work is cancelled, and all that it held goes back by the usual roads."""
-        del self.tile.clients[self.id]
-        for lane in list(self.lanes):
-            lane.close()
+    def release_all(self) -> None:
+        """Cancels the client's work, and gives back all that it held, as if it had asked for each."""
         gone = Cancelled("the client left")
         for queue in list(self._all_queues):
             for task in reversed(list(queue.pending.values())):
-                self.tile.cancel(task, gone)
-        for handle in list(self.queues):
-            self.close_queue(handle, lambda: None)
-        self._destroy(self.loose, lambda: None)
-        self.plans.clear()
-        for handle in list(self.buffers):
-            self.free(handle)
-        for handle in list(self.arenas):
+                self._executor.cancel(task, gone)
+        for handle in self.queues:
+            self.close_queue(handle)
+        self._destroy(self.default_queue, lambda: None)
+        for handle in self.buffers:
+            self.buffers.free(handle)
+        for handle in self.arenas:
             self.unmap_arena(handle)
-        for handle in list(self.grants):
-            self.set_grant(handle, None)
-        self.tile.statistics.changed()
+        for handle in self.models:
+            self.set_model(handle, None)
+        self._executor.statistics.changed()

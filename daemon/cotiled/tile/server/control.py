@@ -1,9 +1,11 @@
-"""Carries out the front's orders: whom to serve, and what to load."""
+"""Carries out the front's commands: whom to serve, and what to load."""
 
 import ctypes
 import gc
 import os
 import socket
+from collections import Counter
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -11,59 +13,84 @@ from cotile_proto.errors import Error, InvalidArgument, InvalidModel, from_failu
 from cotile_proto.ipc import packets
 from cotile_proto.v1 import internal_pb2 as pb
 from cotile_proto.v1.model_pb2 import Record
-from cotiled import logs, policies
-from cotiled.config.settings import Settings
-from cotiled.drivers.base import Engine, Program
-from cotiled.tile.ops.model import Model, variant_of
-from cotiled.tile.ops.shape_plan import Grant
-from cotiled.tile.scheduling.executor import Tile, client_error_or_exit
+from cotiled import logs
+from cotiled.config.settings import LiveSettings, Settings
+from cotiled.drivers.base import Driver, Engine, Program
+from cotiled.tile.memory.allocator import Allocator
+from cotiled.tile.memory.quota import Quota
+from cotiled.tile.ops.model import ModelInstance, variant_of
+from cotiled.tile.ops.shape_plan import ModelHandle
+from cotiled.tile.scheduling.executor import Executor
+from cotiled.tile.scheduling.loop import unlocked
 from cotiled.tile.scheduling.queues import Barrier
+from cotiled.tile.scheduling.task import client_error_or_exit
 from cotiled.tile.server.channel import Channel
 from cotiled.tile.server.handler import ClientHandler
+from cotiled.tile.server.heartbeat import Heartbeat
 
 
 class Control:
-    def __init__(self, tile: Tile, front: socket.socket) -> None:
-        self._tile = tile
-        tile.front = Channel(front, tile.loop, 2**31 - 1, self._handle, lambda _: os._exit(0))
+    def __init__(
+        self, front: socket.socket, driver: Driver, executor: Executor, allocator: Allocator, settings: LiveSettings
+    ) -> None:
+        self._driver, self._executor, self._allocator, self._settings = driver, executor, allocator, settings
+        self._loop = executor.loop
+        self._front = Channel(front, self._loop, 2**31 - 1, self._handle, lambda _: os._exit(0))
+        self._clients: dict[int, ClientHandler] = {}
+        self._users: dict[str, Counter[str]] = {}
+        self._models: dict[int, ModelInstance] = {}
+
+    def start(self, command: int) -> None:
+        """Answers the command that opened the device, and starts the heartbeat."""
+        self._answer(command)
+        resources = lambda: (client.resources for client in self._clients.values())  # noqa: E731
+        Heartbeat(self._front, self._executor, self._allocator, resources, self._models.values()).beat()
 
     def _handle(self, channel: Channel, message: bytes, fd: int | None) -> bool:
-        command, tile = pb.Command.FromString(message), self._tile
+        command = pb.Command.FromString(message)
         if command.settings:
-            tile.settings = Settings.from_json(command.settings)
-            tile.scheduler.batch_wait = tile.settings.batch_wait
-            for queue in tile.queues:  # A policy that is switched on covers the work that waits, too.
-                for task in queue.pending.values():
-                    task.alone = policies.runs_exclusively(tile.settings, task.alone)
-            logs.configure(tile.settings, "worker")
+            self._settings.now = Settings.from_json(command.settings)
+            self._executor.reconfigure()
+            logs.configure(self._settings.now, "worker")
         match command.WhichOneof("kind"):
             case "load":
                 self._load(command.id, command.load)
             case "set_handle":  # After what the client has sent already, which may name the old model.
-                tile.after_reading(lambda: self._grant(command.id, command.set_handle))
+                self._loop.after_reading(partial(self._set_handle, command.id, command.set_handle))
             case "unload":
                 self._unload(command.id, command.unload)
             case "drain":
-                tile.after_reading(lambda: self._drain(command.id))
+                self._loop.after_reading(partial(self._drain, command.id))
             case "admit" if fd is not None:
-                if earlier := tile.clients.get(command.admit.client):
-                    earlier.channel.close()
-                ClientHandler(tile, command.admit, packets.adopt(os.dup(fd)))
+                self._admit(command.admit, packets.adopt(os.dup(fd)))
                 self._answer(command.id)
-            case "dismiss" if command.dismiss in tile.clients:
-                tile.clients[command.dismiss].channel.close()
+            case "dismiss" if command.dismiss in self._clients:
+                self._clients[command.dismiss].disconnect()
                 self._answer(command.id)
             case _:
                 self._answer(command.id)
         return True
 
+    def _tell_front(self, response: pb.Response) -> None:
+        self._front.send(response.SerializeToString())
+
     def _answer(self, command: int, error: Error | None = None) -> None:
         if command:
-            self._tile.report(pb.Response(id=command, failure=to_failure(error) if error else None))
+            self._tell_front(pb.Response(id=command, failure=to_failure(error) if error else None))
+
+    def _admit(self, admit: pb.Admit, sock: socket.socket) -> None:
+        if earlier := self._clients.get(admit.client):
+            earlier.disconnect()
+        quota = Quota(admit.client, self._users.setdefault(admit.user, Counter()), self._settings)
+        client = ClientHandler(quota, self._driver, self._executor, self._allocator, self._settings, self._tell_front)
+        self._clients[admit.client] = client
+        client.serve(sock, relayed=admit.relayed, left=partial(self._clients.pop, admit.client))
+
+    def _invalidate(self, thing: object) -> None:
+        for client in self._clients.values():
+            client.invalidate(thing)
 
     def _load(self, command: int, load: pb.LoadEngine) -> None:
-        tile = self._tile
-
         def loaded(outcome: Engine | Program | Exception | None) -> None:
             if isinstance(outcome, Exception):
                 if not isinstance(outcome, Error):
@@ -71,33 +98,34 @@ class Control:
                 self._answer(command, client_error_or_exit(outcome))
                 return
             if not load.HasField("wanted"):
-                tile.models[load.model] = Model(tile, load.model, load.record)
-            if model := tile.models.get(load.model):
+                self._models[load.model] = ModelInstance(
+                    load.model, load.record, self._executor, self._settings, self._tell_front, self._invalidate
+                )
+            if model := self._models.get(load.model):
                 if isinstance(outcome, Program):
                     model.program = outcome
                 elif outcome:
                     model.receive(variant_of(load.wanted), outcome, cached=load.cached)
-            tile.statistics.changed()
+            self._executor.statistics.changed()
             self._answer(command)
 
         if load.HasField("failure"):
-            if model := tile.models.get(load.model):
+            if model := self._models.get(load.model):
                 model.receive(variant_of(load.wanted), from_failure(load.failure), cached=False)
             self._answer(command)
         elif load.record.kind == Record.PER_SHAPE:
             loaded(None)
         else:
-            tile.loop.aside(lambda: tile.driver.load(Path(load.folder), load.record), loaded)
+            self._loop.in_background(partial(self._driver.load, Path(load.folder), load.record), loaded)
 
-    def _grant(self, command: int, message: pb.SetHandle) -> None:
-        """Answered once the buckets' variants are there, and only then does the handle change."""
-        tile, errors = self._tile, list[Error]()
-        model, grant = tile.models.get(message.model), None
+    def _set_handle(self, command: int, message: pb.SetHandle) -> None:
+        """Makes a client's handle stand for a model, and answers, once the variants for its buckets are there."""
+        model, handle, errors = self._models.get(message.model), None, list[Error]()
 
         def ready() -> None:
             try:
-                if not errors and (client := tile.clients.get(message.client)):
-                    client.set_grant(message.handle, grant)
+                if not errors and (client := self._clients.get(message.client)):
+                    client.resources.set_model(message.handle, handle)
             except Error as error:
                 errors.append(error)
             self._answer(command, errors[0] if errors else None)
@@ -109,9 +137,8 @@ class Control:
         barrier = Barrier(ready)
         try:
             if model:
-                grant = Grant(model, message)
-                most = tile.settings.max_variants
-                ahead = list(islice(grant.padding.combinations(), most + 1)) if model.per_shape else []
+                handle, most = ModelHandle(model, message), self._settings.now.max_variants
+                ahead = list(islice(handle.padding.combinations(), most + 1)) if model.per_shape else []
                 if len(ahead) > most:
                     raise InvalidArgument(f"buckets: they make more shapes than max_variants ({most})")
                 for variant in map(model.variant, ahead):
@@ -123,25 +150,21 @@ class Control:
         barrier.arrive()
 
     def _unload(self, command: int, model_id: int) -> None:
-        tile = self._tile
-        held = [tile.models.pop(model_id)] if model_id in tile.models else []
+        held = [self._models.pop(model_id)] if model_id in self._models else []
         for model in held:
             model.abandon(InvalidArgument("the model was closed while a run still needed a compile; keep it open"))
 
+        @unlocked
         def give_back() -> None:
             held.clear()
             gc.collect()
             if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
                 trim(0)
 
-        tile.retire(lambda: tile.loop.aside(give_back, lambda _: self._answer(command)))
-        tile.statistics.changed()
+        self._executor.retire(lambda: self._loop.in_background(give_back, lambda _: self._answer(command)))
+        self._executor.statistics.changed()
 
     def _drain(self, command: int) -> None:
-        tile = self._tile
-        tile.stopping = True
-        barrier = Barrier(lambda: tile.after_reading(lambda: self._answer(command)))
-        for queue in list(tile.queues):
-            queue.flush()
-            queue.fence(barrier)
-        barrier.arrive()
+        self._executor.stopping = True
+        answer = partial(self._answer, command)
+        self._executor.after_queues(self._executor.queues, partial(self._loop.after_reading, answer))

@@ -1,9 +1,8 @@
-"""The worker's one handler for clients' requests, by whichever road they came."""
-
-from __future__ import annotations
+"""The worker's one handler for a client's requests, by whichever transport they came."""
 
 import socket
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -13,210 +12,241 @@ from cotile_proto.ipc import packets
 from cotile_proto.ipc.mappings import Mapping
 from cotile_proto.tensors import codec
 from cotile_proto.v1 import tile_pb2 as pb
-from cotile_proto.v1.internal_pb2 import Admit
-from cotile_proto.v1.service_pb2 import Cancel, Reply, Request
-from cotiled.drivers.base import Bytes
+from cotile_proto.v1.internal_pb2 import Response
+from cotile_proto.v1.service_pb2 import Cancel, Reply
+from cotiled.config.settings import LiveSettings
+from cotiled.drivers.base import Driver
 from cotiled.logs import log
-from cotiled.tile.ops.launch import BoundLaunch, LaunchTask
-from cotiled.tile.ops.model import remember
+from cotiled.tile.memory.allocator import Allocator
+from cotiled.tile.memory.quota import Quota
+from cotiled.tile.ops.launch import LaunchTask, PreparedLaunch
 from cotiled.tile.ops.prepared import PreparedRun
 from cotiled.tile.ops.run import RunTask
 from cotiled.tile.ops.transfer import AllocateTask, ReadTask, WriteTask
-from cotiled.tile.scheduling.executor import Tile, client_error_or_exit
+from cotiled.tile.scheduling.executor import Executor
 from cotiled.tile.scheduling.queues import Batched, Immediate, InOrder, OutOfOrder, Queue
-from cotiled.tile.scheduling.task import Task
-from cotiled.tile.server import submissions
+from cotiled.tile.scheduling.task import Task, client_error_or_exit
+from cotiled.tile.server.cache import PreparedCache
 from cotiled.tile.server.channel import Channel
-from cotiled.tile.server.client import Client
-from cotiled.tile.server.inline import LaneRun
-from cotiled.tile.server.submissions import SubmissionOptions
+from cotiled.tile.server.client import ClientResources
+from cotiled.tile.server.inline import RepeatedRun
+from cotiled.tile.server.message import Message
+from cotiled.tile.server.submissions import SubmissionOptions, Submissions
 
 _MOST_LANES = 128
-_PLANS_KEPT = 64
-_SCRATCH_KEPT = 16 << 20
 #: A longer message has its tensors inside, and will not come again.
-_LONGEST_KEPT = 4096
+_LONGEST_CACHED = 4096
 
 
 class ClientHandler:
-    """Serves one client. A method takes the operation's message, the request's id and its descriptor."""
+    """Serves one client. An operation's method has the name of its field in `Request`."""
 
-    def __init__(self, tile: Tile, command: Admit, sock: socket.socket) -> None:
-        self._tile = tile
-        self._client = tile.clients[command.client] = client = Client(tile, command)
-        client.channel = Channel(sock, tile.loop, tile.settings.max_message, self._handle, lambda _: client.leave())
-        self._weight = 0
+    _channel: Channel
 
-    def _handle(self, channel: Channel, message: bytes, fd: int | None) -> bool:
-        request = self._parse(message)
-        if request is None:
+    def __init__(
+        self,
+        quota: Quota,
+        driver: Driver,
+        executor: Executor,
+        allocator: Allocator,
+        settings: LiveSettings,
+        tell_front: Callable[[Response], object],
+    ) -> None:
+        self._quota, self._driver, self._executor, self._settings = quota, driver, executor, settings
+        self.resources = ClientResources(quota, executor, allocator, settings, self.invalidate)
+        self._submissions = Submissions(self.resources, executor, settings, tell_front)
+        self._runs = PreparedCache[RepeatedRun]()
+        self._launches = PreparedCache[tuple[PreparedLaunch, SubmissionOptions]]()
+        #: Each lane, and the run that it waits for.
+        self._lanes: dict[Channel, Task | None] = {}
+
+    def serve(self, sock: socket.socket, *, relayed: bool, left: Callable[[], object]) -> None:
+        """Starts reading. A `relayed` client comes through the front, and has no shared memory."""
+
+        def closed(_: Channel) -> None:
+            left()
+            for lane in list(self._lanes):
+                lane.close()
+            self.resources.release_all()
+
+        self._relayed = relayed
+        self._channel = Channel(sock, self._executor.loop, self._settings.now.max_message, self._handle, closed)
+
+    def disconnect(self) -> None:
+        self._channel.close()
+
+    def invalidate(self, thing: object) -> None:
+        """Forgets the prepared work that uses something. Nothing else takes an entry out of date."""
+        self._runs.invalidate(thing)
+        self._launches.invalidate(thing)
+
+    def _handle(self, channel: Channel, data: bytes, fd: int | None) -> bool:
+        if not (message := self._parse(data, fd)):
             return False
-        name, number = request.WhichOneof("operation"), request.id
-        self._weight = len(message) if len(message) > packets.LONGEST_PACKET else 0
+        name, number = message.request.WhichOneof("operation") or "", message.request.id
         try:
-            method: Callable[[Any, int, int | None], None] | None = getattr(self, name or "", None)
-            if name is None or method is None:
+            method: Callable[[Any, Message], None] | None = getattr(self, f"_on_{name}", None)
+            if method is None:
                 raise Unsupported("the worker has no such operation; the daemon may be older than the client")
-            method(getattr(request, name), number, fd)
+            method(getattr(message.request, name), message)
         except Exception as error:
             failure = client_error_or_exit(error)
             if number:
-                submissions.note_failure(self._client, number, failure)
+                self._submissions.note_failure(number, failure)
                 channel.fail(number, failure)
-        if number > self._client.last_event:
-            self._client.last_event = number
+        if number > self._submissions.last_request:
+            self._submissions.last_request = number
         return True
 
-    def _handle_lane(self, lane: Channel, message: bytes, fd: int | None) -> bool:
-        client = self._client
-        if client.lanes[lane]:
-            lane.close()
-            return False
+    def _parse(self, data: bytes, fd: int | None) -> Message | None:
         try:
-            if (kept := client.plans.get(message)) and not kept[0].busy:
-                kept[1].again(lane)
-            elif request := self._parse(message):
-                self._weight = len(message) if len(message) > packets.LONGEST_PACKET else 0
-                plan = PreparedRun(client, request.run, self._arenas(fd))
-                run = LaneRun(client, plan, SubmissionOptions(client, request.run.submission))
-                if plan.repeatable and fd is None and len(message) < _LONGEST_KEPT:
-                    self._keep_plan(message, plan, run)
-                run.submit(lane, self._weight)
-        except Exception as error:
-            if lane.open:
-                client.lanes[lane] = None
-            lane.fail(0, client_error_or_exit(error))
-        return False
-
-    def _keep_plan(self, message: bytes, plan: PreparedRun, run: LaneRun) -> None:
-        """Plans hold scratch arrays, so the older ones are capped in bytes too."""
-        plans = self._client.plans
-        plans.pop(message, None)
-        held = sum(kept.footprint for kept, _ in plans.values())
-        while held > _SCRATCH_KEPT:
-            held -= plans.pop(next(iter(plans)))[0].footprint
-        remember(plans, message, (plan, run), _PLANS_KEPT)
-
-    def _parse(self, message: bytes) -> Request | None:
-        try:
-            return Request.FromString(message)
+            return Message(data, fd, self.resources.arenas, self._settings.now.max_request)
         except DecodeError:
-            log.warning("a client sent what is no request, and is disconnected", client=self._client.id)
-            self._client.channel.close()
+            log.warning("a client sent what is no request, and is disconnected", client=self._quota.client)
+            self.disconnect()
             return None
 
-    def _arenas(self, fd: int | None) -> codec.Arenas:
-        payload = None
-        if fd is not None and (size := packets.sealed_size(fd)):
-            codec.check_size("the request's tensors take", size, self._tile.settings.max_request + (1 << 20))
-            payload = Mapping(fd, size, shared=False).array()
-            self._weight += size
+    def _prepare_run(self, message: Message) -> tuple[PreparedRun, SubmissionOptions]:
+        run, resources = message.request.run, self.resources
+        prepared = PreparedRun(run, resources.models[run.model], resources.buffers, message.memory, self._settings.now)
+        return prepared, self._submissions.options(run.submission)
 
-        def arena(number: int) -> Bytes:
-            if number:
-                return self._client.arena(number)
-            if payload is None:
-                raise InvalidArgument("a tensor lies in a payload, and the request came with none")
-            return payload
+    def _warn(self, warning: str) -> None:
+        log.warning(warning, client=self._quota.client)
+        self._channel.reply(Reply(warning=warning))
 
-        return arena
+    def _give_handle(self, message: Message, handle: int) -> None:
+        if message.request.id:
+            self._channel.reply(Reply(id=message.request.id, handle=pb.Handle(handle=handle)))
 
-    def run(self, run: pb.Run, request: int, fd: int | None) -> None:
-        client = self._client
-        plan = PreparedRun(client, run, self._arenas(fd))
-        task = RunTask(client, client.channel, request, plan)
-        submissions.submit(client, task, SubmissionOptions(client, run.submission), plan.grant, self._weight)
+    # Runs and launches
 
-    def launch(self, launch: pb.Launch, request: int, fd: int | None) -> None:
-        client, key = self._client, b"\0" + launch.SerializeToString()  # No request begins so.
-        if not (kept := client.plans.get(key)):
-            kept = remember(
-                client.plans,
-                key,
-                (BoundLaunch(client, launch), SubmissionOptions(client, launch.submission)),
-                _PLANS_KEPT,
-            )
-        bound, terms = kept
-        if not (stream := client.streams.get(terms.queue)):
-            stream = client.streams[terms.queue] = self._tile.driver.stream(terms.queue.in_order)
-        task = LaunchTask(client, client.channel, request, bound, terms.queue, stream)
-        submissions.submit(client, task, terms, bound.grant)
+    def _on_run(self, _: pb.Run, message: Message) -> None:
+        prepared, options = self._prepare_run(message)
+        task = RunTask(self._channel, message.work_id, prepared, self._warn)
+        self._submissions.submit(task, options, prepared.handle.model, message.weight)
 
-    def cancel(self, cancel: Cancel, request: int, fd: int | None) -> None:
-        task = self._client.events.get(cancel.request)
-        self._give_handle(request, bool(task and self._tile.cancel(task)))
+    def _on_launch(self, launch: pb.Launch, message: Message) -> None:
+        resources, key = self.resources, launch.SerializeToString()
+        if not (cached := self._launches.get(key)):
+            prepared = PreparedLaunch(launch, resources.models[launch.program], resources.buffers)
+            cached = prepared, self._submissions.options(launch.submission)
+            self._launches.put(key, cached, [prepared.handle, cached[1].queue, *prepared.buffers])
+        prepared, options = cached
+        if not (stream := resources.streams.get(options.queue)):
+            stream = resources.streams[options.queue] = self._driver.stream(options.queue.in_order)
+        task = LaunchTask(self._channel, message.work_id, prepared, options.queue, stream)
+        self._submissions.submit(task, options, prepared.handle.model)
 
-    def allocate(self, allocate: pb.Allocate, request: int, fd: int | None) -> None:
-        submissions.accept(self._client, AllocateTask(self._client, request, allocate.size), self._client.loose)
+    def _on_cancel(self, cancel: Cancel, message: Message) -> None:
+        self._give_handle(message, self._submissions.cancel(cancel.request))
 
-    def free(self, free: pb.Free, request: int, fd: int | None) -> None:
-        self._client.free(free.buffer, lambda: self._client.channel.confirm(request))
+    # Buffers
 
-    def read(self, read: pb.Read, request: int, fd: int | None) -> None:
-        self._transfer(ReadTask(self._client, request, self._client.view(read.source)))
+    def _on_allocate(self, allocate: pb.Allocate, message: Message) -> None:
+        task = AllocateTask(self._channel, message.work_id, allocate.size, self.resources.buffers)
+        self._submissions.accept(task, self.resources.default_queue)
 
-    def write(self, write: pb.Write, request: int, fd: int | None) -> None:
-        data = codec.read_tensor(write.data, self._arenas(fd))
-        self._transfer(WriteTask(self._client, request, self._client.view(write.target), data))
+    def _on_free(self, free: pb.Free, message: Message) -> None:
+        self.resources.buffers.free(free.buffer, partial(self._channel.confirm, message.request.id))
 
-    def _transfer(self, task: Task) -> None:
-        earlier = list(task.buffers[0].users)
-        task.blockers += len(earlier)
-        submissions.accept(self._client, task, self._client.loose, weight=self._weight)
-        for user in earlier:
-            user.watch(lambda _: self._tile.unblock(task))
-        self._client.flush()
+    def _on_read(self, read: pb.Read, message: Message) -> None:
+        self._transfer(ReadTask(self._channel, message.work_id, self.resources.buffers.view(read.source)), message)
 
-    def create_queue(self, create: pb.CreateQueue, request: int, fd: int | None) -> None:
-        if create.priority not in self._client.flows:
-            raise InvalidArgument(f"{create.priority} is no priority")
-        command, gate = (
-            OutOfOrder() if create.out_of_order else InOrder(),
-            Batched() if create.batched else Immediate(),
+    def _on_write(self, write: pb.Write, message: Message) -> None:
+        data, target = codec.read_tensor(write.data, message.memory), self.resources.buffers.view(write.target)
+        self._transfer(WriteTask(self._channel, message.work_id, target, data), message)
+
+    def _transfer(self, task: Task, message: Message) -> None:
+        """Accepts a read or a write. It follows the unfinished work that names its buffer, even work that fails."""
+        earlier = list(task.resources[0].users)
+        task.blockers += 1
+        self._submissions.accept(task, self.resources.default_queue, weight=message.weight)
+        self._executor.after_tasks(earlier, partial(self._executor.unblock, task))
+        self.resources.flush()
+
+    # Queues
+
+    def _on_create_queue(self, create: pb.CreateQueue, message: Message) -> None:
+        self._submissions.flow(create.priority)
+        order, gate = OutOfOrder() if create.out_of_order else InOrder(), Batched() if create.batched else Immediate()
+        self._give_handle(
+            message, self.resources.add_queue(Queue(order, gate, self._executor.unblock, create.priority))
         )
-        self._give_handle(request, self._client.add_queue(Queue(command, gate, self._tile.unblock, create.priority)))
 
-    def flush(self, flush: pb.Flush, request: int, fd: int | None) -> None:
+    def _on_flush(self, flush: pb.Flush, message: Message) -> None:
         if flush.queue:
-            self._client.queue(flush.queue).flush()
+            self.resources.queues[flush.queue].flush()
         else:
-            self._client.flush()
-        self._client.channel.acknowledge(request)
+            self.resources.flush()
+        self._channel.acknowledge(message.request.id)
 
-    def close_queue(self, close: pb.CloseQueue, request: int, fd: int | None) -> None:
-        self._client.close_queue(close.queue, lambda: self._client.channel.confirm(request))
+    def _on_close_queue(self, close: pb.CloseQueue, message: Message) -> None:
+        self.resources.close_queue(close.queue, partial(self._channel.confirm, message.request.id))
 
-    def open_lane(self, _: pb.OpenLane, request: int, fd: int | None) -> None:
-        client, tile = self._client, self._tile
-        if client.relayed:
+    # Shared memory and lanes
+
+    def _on_map_arena(self, arena: pb.MapArena, message: Message) -> None:
+        if message.fd is None or self._relayed or not arena.arena or arena.arena in self.resources.arenas:
+            raise InvalidArgument("an arena needs a memfd, and a number that is not in use")
+        self.resources.map_arena(arena.arena, Mapping(message.fd, packets.sealed_size(message.fd), shared=True).array())
+        self._channel.acknowledge(message.request.id)
+
+    def _on_unmap_arena(self, arena: pb.UnmapArena, message: Message) -> None:
+        self.resources.unmap_arena(arena.arena)
+        self._channel.acknowledge(message.request.id)
+
+    def _on_open_lane(self, _: pb.OpenLane, message: Message) -> None:
+        if self._relayed:
             raise Unsupported("lanes belong to the direct channel")
-        if len(client.lanes) >= _MOST_LANES:
+        if len(self._lanes) >= _MOST_LANES:
             raise LimitExceeded(f"a client may have {_MOST_LANES} lanes")
         ours, theirs = packets.pair()
         with theirs:
             try:
-                client.quota.take(tile.settings, "handles")
+                self._quota.take("handles")
             except Error:
                 ours.close()
                 raise
-            lane = Channel(ours, tile.loop, tile.settings.max_message, self._handle_lane, client.lane_closed)
-            client.lanes[lane] = None
-            client.channel.reply(Reply(id=request), theirs.detach())
+            limit = self._settings.now.max_message
+            self._lanes[Channel(ours, self._executor.loop, limit, self._handle_lane, self._lane_closed)] = None
+            self._channel.reply(Reply(id=message.request.id), theirs.detach())
 
-    def map_arena(self, arena: pb.MapArena, request: int, fd: int | None) -> None:
-        client = self._client
-        if fd is None or client.relayed or not arena.arena or arena.arena in client.arenas:
-            raise InvalidArgument("an arena needs a memfd, and a number that is not in use")
-        size = packets.sealed_size(fd)
-        mapping = Mapping(fd, size, shared=True)
-        client.quota.take_memory(self._tile.settings, size)
-        client.map_arena(arena.arena, mapping.array())
-        client.channel.acknowledge(request)
+    def _lane_closed(self, lane: Channel) -> None:
+        self._quota.give("handles")
+        if task := self._lanes.pop(lane):
+            self._executor.cancel(task)
 
-    def unmap_arena(self, arena: pb.UnmapArena, request: int, fd: int | None) -> None:
-        self._client.unmap_arena(arena.arena)
-        self._client.channel.acknowledge(request)
+    def _handle_lane(self, lane: Channel, data: bytes, fd: int | None) -> bool:
+        if self._lanes[lane]:  # A lane takes one run at a time.
+            lane.close()
+            return False
+        try:
+            if (repeated := self._runs.get(data)) and not repeated.prepared.busy:
+                repeated.repeat(lane)
+            elif message := self._parse(data, fd):
+                prepared, options = self._prepare_run(message)
+                submit = partial(self._submit_on_lane, prepared, options, message.weight)
+                if prepared.repeatable and fd is None and len(data) < _LONGEST_CACHED:
+                    counters = self._submissions.counters(prepared.handle.model)
+                    repeated = RepeatedRun(prepared, options, self._executor, counters, submit)
+                    uses = [prepared.handle, prepared.handle.model, options.queue, *message.arenas_used]
+                    self._runs.put(data, repeated, uses, prepared.plan.footprint)
+                submit(lane)
+        except Exception as error:
+            if lane.open:
+                self._lanes[lane] = None
+            lane.fail(0, client_error_or_exit(error))
+        return False
 
-    def _give_handle(self, request: int, handle: int) -> None:
-        if request:
-            self._client.channel.reply(Reply(id=request, handle=pb.Handle(handle=handle)))
+    def _submit_on_lane(self, prepared: PreparedRun, options: SubmissionOptions, weight: int, lane: Channel) -> RunTask:
+        def ended(task: Task) -> None:
+            prepared.busy = task.stopped is not None  # A call that was told to stop is spent, and is replaced.
+            if lane.open:
+                self._lanes[lane] = None
+
+        task = self._lanes[lane] = RunTask(lane, 0, prepared, self._warn)
+        task.watch(ended)
+        prepared.busy = True
+        self._submissions.submit(task, options, prepared.handle.model, weight)
+        return task

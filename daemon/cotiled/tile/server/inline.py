@@ -1,84 +1,97 @@
-"""Plain runs on a lane.
+"""The inline fast path: a short run that repeats on a lane is run the moment it is read, if the tile is idle.
 
-A short one that repeats is run the moment it is read, if the tile has nothing else to do. There is then
-nothing to schedule, order or fence, and making a task of it would cost more than the run. If it fails, or
-lasts until another thread comes to the tile, it is made a task after all.
+There is then nothing to schedule, order or fence, and making a task of it would cost more than the run. If it
+fails, or lasts until another thread comes to the tile, it is made a task after all. The one hook that this needs
+is `EventLoop.run_inline`.
 """
 
+from collections.abc import Callable, Sequence
+
+from cotile_proto.errors import Error
+from cotiled.drivers.base import Engine
+from cotiled.tile.ops.outputs import Answer
 from cotiled.tile.ops.prepared import PreparedRun
 from cotiled.tile.ops.run import RunTask
-from cotiled.tile.scheduling.executor import client_error_or_exit
-from cotiled.tile.scheduling.loop import SHORT, clock
+from cotiled.tile.scheduling.executor import Executor
+from cotiled.tile.scheduling.loop import SHORT, clock, unlocked
 from cotiled.tile.scheduling.scheduler import Dispatch
-from cotiled.tile.scheduling.task import RUNNING, Task
-from cotiled.tile.server import submissions
+from cotiled.tile.scheduling.stats import Counters
+from cotiled.tile.scheduling.task import RUNNING, Task, client_error_or_exit
 from cotiled.tile.server.channel import Channel
-from cotiled.tile.server.client import Client
+from cotiled.tile.server.submissions import SubmissionOptions
 
-#: A lone client's run takes every core, so others would wait for it even if they were read meanwhile.
-_LONE = 0.008
+#: An uncontended run takes every core, so others would wait for it even if they were read meanwhile.
+_UNCONTENDED_SECONDS = 0.008
 
 
-class LaneRun:
-    _dispatch: Dispatch[Task]
+class RepeatedRun:
+    """A prepared run that a lane may ask for again."""
 
-    def __init__(self, client: Client, plan: PreparedRun, terms: submissions.SubmissionOptions) -> None:
-        self._client, self._plan, self._terms = client, plan, terms
-        self._tile, self._model, self._cost = client.tile, plan.grant.model, plan.layout.cost
-        # The scheduler must see what it may merge or rank, and the front must hear of a retry.
-        special = plan.layout.group or plan.layout.variant or terms.retries or terms.after
-        special = special or 0 < terms.timeout < 2 * _LONE  # It could expire before a timer would be heard.
-        self._ordinary = not special and terms.queue is client.loose and terms.flow.weight == 1
+    _lane: Channel
+    _began: float
+    _slots: int
+    _engine: Engine
+    _contended: bool
+    _answer: Answer | None
+    _error: Error | None
+    _dispatch: Dispatch[Task] | None = None
 
-    def submit(self, lane: Channel, weight: int = 0) -> RunTask:
-        client, plan = self._client, self._plan
-        task = client.lanes[lane] = RunTask(client, lane, 0, plan)
-        task.watch(self._ended)
-        plan.busy = True
-        submissions.submit(client, task, self._terms, plan.grant, weight)
-        return task
+    def __init__(
+        self,
+        prepared: PreparedRun,
+        options: SubmissionOptions,
+        executor: Executor,
+        counters: Sequence[Counters],
+        submit: Callable[[Channel], RunTask],
+    ) -> None:
+        """`submit` makes a task of the run in the ordinary way."""
+        self.prepared, self._flow, self._executor, self._submit = prepared, options.flow, executor, submit
+        self._model, plan = prepared.handle.model, prepared.plan
+        self._counters = counters
+        # The scheduler must see what it may batch or rank, and the front must hear of a retry.
+        special = plan.group or plan.variant or options.retries or options.after or options.flow.weight != 1
+        expires_soon = 0 < options.timeout < 2 * _UNCONTENDED_SECONDS  # Sooner than a timer would be heard.
+        self._eligible = not (special or expires_soon or options.in_queue)
 
-    def _ended(self, task: Task) -> None:
-        """A call that was told to stop is spent, so its plan stays busy and is replaced."""
-        self._plan.busy = task.stopped is not None
-        if task.channel.open:
-            self._client.lanes[task.channel] = None
-
-    def again(self, lane: Channel) -> None:
-        tile, plan, model = self._tile, self._plan, self._model
-        began, seconds, flow = clock(), self._cost.seconds, self._terms.flow
-        brief = seconds < SHORT or (seconds < _LONE and tile.driver.widens and tile.scheduler.is_lone(flow, began))
-        if not (brief and self._ordinary) or model.unverified or tile.is_occupied():
-            self.submit(lane)
+    def repeat(self, lane: Channel) -> None:
+        executor, scheduler, cost = self._executor, self._executor.scheduler, self.prepared.plan.cost
+        began = clock()
+        brief = cost.seconds < SHORT or (
+            cost.seconds < _UNCONTENDED_SECONDS
+            and scheduler.slots_are_cores
+            and scheduler.is_uncontended(self._flow, began)
+        )
+        if not (brief and self._eligible) or self._model.unverified or not executor.is_idle():
+            self._submit(lane)
             return
-        engine, answer, error = model.engines[()], None, None
-        width = tile.scheduler.width_if_idle(flow, began)
-        self._out = lane, began, width
-        tile.loop.step_out(began, self._declare)
-        try:
-            answer = plan.delivery.deliver(plan.call(engine).run(tile.is_wide(width)), 0)
-        except Exception as failure:
-            error = client_error_or_exit(failure)
-        undeclared = tile.loop.step_in()
+        self._lane, self._began, self._slots = lane, began, scheduler.bypass(self._flow, began)
+        self._engine, self._contended = self._model.engines[()], scheduler.slots_are_cores and self._slots == 1
+        undisturbed = executor.loop.run_inline(self._run, self._register, began)
         now = clock()
-        if undeclared and answer:
-            lane.send(*answer)
-            took = now - began
-            self._cost.learn(took)
-            tile.statistics.count(
-                self._client.counters, model.counters, took * width / tile.scheduler.lanes, took, False
-            )
+        if undisturbed and self._answer:
+            lane.send(*self._answer)
+            cost.learn(took := now - began)
+            executor.statistics.count(self._counters, took * self._slots / scheduler.slots, took, False)
             return
-        if undeclared:
-            self._declare()
-        dispatch, task = self._dispatch, self._dispatch.works[0]
-        del self._dispatch
+        if undisturbed:
+            self._register()
+        dispatch, self._dispatch = self._dispatch, None
+        assert dispatch
+        task = dispatch.works[0]
         assert isinstance(task, RunTask)
-        task.ended_with(answer, error)
-        tile.complete(dispatch, now)
+        task.result, task.error = self._answer or task.result, task.error or self._error
+        executor.complete(dispatch, now)
 
-    def _declare(self) -> None:
-        lane, began, width = self._out
-        task = self.submit(lane)
-        task.state, task.arrived = RUNNING, began
-        self._dispatch = self._tile.scheduler.seize(task, width, began)
+    @unlocked
+    def _run(self) -> None:
+        prepared, contended = self.prepared, self._contended
+        try:
+            self._answer, self._error = prepared.outputs.deliver(prepared.call(self._engine).run(contended), 0), None
+        except Exception as error:
+            self._answer, self._error = None, client_error_or_exit(error)
+
+    def _register(self) -> None:
+        """Makes a running task of the run that has begun."""
+        task = self._submit(self._lane)
+        task.state, task.arrived = RUNNING, self._began
+        self._dispatch = self._executor.scheduler.adopt(task, self._slots, self._began)

@@ -1,108 +1,126 @@
-"""Accepts runs and launches."""
-
-from __future__ import annotations
+"""Accepts a client's work, and keeps the events by which its later work may wait for it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from cotile_proto.errors import DependencyFailed, Error, InvalidArgument, Unavailable
 from cotile_proto.v1.internal_pb2 import IsolatedRetry, Response
 from cotile_proto.v1.tile_pb2 import Submission
-from cotiled.tile.ops.model import remember
-from cotiled.tile.ops.shape_plan import Grant
-from cotiled.tile.scheduling.executor import client_error_or_exit
+from cotiled.config.settings import LiveSettings
+from cotiled.logs import log
+from cotiled.tile.ops.model import ModelInstance, remember
+from cotiled.tile.scheduling.executor import Executor
 from cotiled.tile.scheduling.queues import Queue
+from cotiled.tile.scheduling.scheduler import WEIGHTS, Flow
+from cotiled.tile.scheduling.stats import Counters
 from cotiled.tile.scheduling.task import Task
-from cotiled.tile.server.client import Client
+from cotiled.tile.server.client import ClientResources
 
 
-class SubmissionOptions:
+class SubmissionOptions(NamedTuple):
     """A Submission message, checked."""
 
-    __slots__ = ("after", "alone", "flow", "queue", "retries", "ticket", "timeout")
+    queue: Queue[Task]
+    #: Whether that is a queue of the client's making.
+    in_queue: bool
+    flow: Flow
+    after: tuple[int, ...]
+    timeout: float
+    exclusive: bool
+    retries: int
+    ticket: int
 
-    def __init__(self, client: Client, message: Submission) -> None:
-        self.queue = client.queue(message.queue)
-        priority = self.queue.priority if message.queue else message.priority
-        if priority not in client.flows:
+
+class Submissions:
+    def __init__(
+        self,
+        resources: ClientResources,
+        executor: Executor,
+        settings: LiveSettings,
+        tell_front: Callable[[Response], object],
+    ) -> None:
+        self._resources, self._quota = resources, resources.quota
+        self._executor, self._settings, self._tell_front = executor, settings, tell_front
+        self._flows = {priority: Flow(priority) for priority in WEIGHTS}
+        #: Unfinished work by its request's id, and the latest failures, which `after` may still name.
+        self._events: dict[int, Task] = {}
+        self._failures: dict[int, Error] = {}
+        #: The highest id of any request so far.
+        self.last_request = 0
+
+    def flow(self, priority: int) -> Flow:
+        if priority not in self._flows:
             raise InvalidArgument(f"{priority} is no priority")
-        if not 0 <= message.timeout_seconds < math.inf:
-            raise InvalidArgument(f"a time-out must be a positive number of seconds, not {message.timeout_seconds}")
-        self.flow, self.timeout, self.after = (client.flows[priority], message.timeout_seconds, tuple(message.after))
-        self.ticket = message.ticket
-        self.retries, self.alone = message.retries, message.alone or message.retries > 0
+        return self._flows[priority]
 
+    def options(self, message: Submission) -> SubmissionOptions:
+        queue = self._resources.queue(message.queue)
+        flow, timeout = self.flow(queue.priority if message.queue else message.priority), message.timeout_seconds
+        if not 0 <= timeout < math.inf:
+            raise InvalidArgument(f"a time-out must be a positive number of seconds, not {timeout}")
+        after, retries = tuple(message.after), message.retries
+        exclusive = message.alone or retries > 0
+        return SubmissionOptions(queue, bool(message.queue), flow, after, timeout, exclusive, retries, message.ticket)
 
-def submit(client: Client, task: Task, terms: SubmissionOptions, grant: Grant, weight: int = 0) -> None:
-    task.flow, task.alone = terms.flow, terms.alone
-    if terms.retries:
-        _put_on_trial(
-            client,
-            task,
-            IsolatedRetry(client=client.id, ticket=terms.ticket, model=grant.model.id, retries=terms.retries),
-        )
-    accept(client, task, terms.queue, _unfinished(client, terms.after) if terms.after else (), terms.timeout, weight)
+    def counters(self, model: ModelInstance) -> Sequence[Counters]:
+        return self._executor.statistics.total, self._resources.counters, model.counters
 
+    def submit(self, task: Task, options: SubmissionOptions, model: ModelInstance, weight: int = 0) -> None:
+        """Accepts a run or a launch. `weight` is the memory that the request's own data takes until it ends."""
+        task.flow, task.exclusive = options.flow, options.exclusive
+        task.counters = self.counters(model)
+        if options.retries:
+            # The front hears of a retry just before it runs, and so knows whom to blame if the worker then dies.
+            retry = IsolatedRetry(
+                client=self._quota.client, ticket=options.ticket, model=model.id, retries=options.retries
+            )
+            task.announce = lambda runs: self._tell_front(Response(isolated_retry=retry if runs else IsolatedRetry()))
+        after = self._unfinished(options.after) if options.after else ()
+        self.accept(task, options.queue, after, options.timeout, weight)
 
-def accept(
-    client: Client, task: Task, queue: Queue, after: Sequence[Task] = (), timeout: float = 0.0, weight: int = 0
-) -> None:
-    """`weight` is the memory that the request's own data takes until it ends."""
-    tile, quota = client.tile, client.quota
-    if tile.stopping:
-        raise Unavailable("the daemon is stopping")
-    if task.channel is client.channel:  # A lane has one run at a time, and is a handle: it needs no count.
-        if task.request in client.events or not task.request:
-            raise InvalidArgument("work needs a request id, and one that is not in use")
-        quota.take(tile.settings, "queued")
-        client.events[task.request] = task
-        task.watchers = [*task.watchers, _forget]
-    if weight:
-        try:
-            quota.take(tile.settings, "memory", weight)
-        except Error:
-            if client.events.pop(task.request, None):
-                quota.give("queued")
-            raise
-        task.watch(lambda _: quota.give("memory", weight))
-    tile.accept(task, queue, after, timeout)
+    def accept(
+        self, task: Task, queue: Queue[Task], after: Sequence[Task] = (), timeout: float = 0.0, weight: int = 0
+    ) -> None:
+        """Charges for a task, and hands it to the executor."""
+        quota = self._quota
+        if self._executor.stopping:
+            raise Unavailable("the daemon is stopping")
+        if task.request:  # A lane's run has no id. A lane has one run at a time, and is a handle: it needs no count.
+            if task.request in self._events:
+                raise InvalidArgument("work needs a request id, and one that is not in use")
+            quota.take("queued")
+            self._events[task.request] = task
+            task.watchers = [*task.watchers, self._forget]
+        if weight:
+            try:
+                quota.take("memory", weight)
+            except Error:
+                if self._events.pop(task.request, None):
+                    quota.give("queued")
+                raise
+            task.watch(lambda _: quota.give("memory", weight))
+        self._executor.accept(task, queue, after, timeout)
 
+    def cancel(self, request: int) -> bool:
+        task = self._events.get(request)
+        return bool(task and self._executor.cancel(task))
 
-def _forget(task: Task) -> None:
-    task.client.quota.give("queued")
-    del task.client.events[task.request]
-    if task.error:
-        note_failure(task.client, task.request, task.error)
+    def note_failure(self, request: int, error: Error) -> None:
+        """Remembers a failure. A client learns of it within its credits, and from then on does not name it."""
+        log.debug("a request failed", client=self._quota.client, request=request, error=type(error).__name__)
+        remember(self._failures, request, error, 4 * self._settings.now.max_client_queued)
 
+    def _forget(self, task: Task) -> None:
+        self._quota.give("queued")
+        del self._events[task.request]
+        if task.error:
+            self.note_failure(task.request, task.error)
 
-def note_failure(client: Client, request: int, error: Error) -> None:
-    """A client learns of a failure within its credits, and from then on knows better than to name it."""
-    remember(client.failures, request, error, 4 * client.tile.settings.max_client_queued)
-
-
-def _unfinished(client: Client, events: Sequence[int]) -> list[Task]:
-    for event in events:
-        if event in client.failures:
-            raise DependencyFailed.because(client.failures[event])
-        if not 0 < event <= client.last_event:
-            raise InvalidArgument(f"`after` names event {event}, which this client has not submitted")
-    return [client.events[event] for event in dict.fromkeys(events) if event in client.events]
-
-
-def _put_on_trial(client: Client, task: Task, trial: IsolatedRetry) -> None:
-    """The front hears of a retry just before it runs, and so knows whom to blame if the worker then dies."""
-    tile, execute = client.tile, task.execute
-
-    def announced(dispatch: Sequence[Task], wide: bool) -> None:
-        with tile.lock:
-            tile.report(Response(isolated_retry=trial))
-        try:
-            execute(dispatch, wide)
-        except Error as error:
-            task.error = client_error_or_exit(error)  # A lost context ends the worker here, with the trial still open.
-        finally:
-            with tile.lock:
-                tile.report(Response(isolated_retry=IsolatedRetry()))
-            del task.execute
-
-    task.execute = announced  # type: ignore[method-assign]
+    def _unfinished(self, events: Sequence[int]) -> list[Task]:
+        for event in events:
+            if event in self._failures:
+                raise DependencyFailed.because(self._failures[event])
+            if not 0 < event <= self.last_request:
+                raise InvalidArgument(f"`after` names event {event}, which this client has not submitted")
+        return [self._events[event] for event in dict.fromkeys(events) if event in self._events]

@@ -4,17 +4,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from cotile_proto.errors import CompileError, InvalidModel, Unsupported
-from cotile_proto.layout import MODEL
+from cotile_proto.layout import MODEL, model_name
 from cotile_proto.v1.model_pb2 import CompileOptions, Record, Signature
 from cotiled.drivers.common import folders
 from cotiled.drivers.common.model_file import SHARED_KEY, WEIGHTS_KEY, ModelFile
 from cotiled.drivers.ort.compiler import placement
 from cotiled.drivers.ort.sessions import LEVELS, Sessions
-
-
-def model_name(index: int) -> str:
-    """Of the models that share a context, in the order of their sources."""
-    return f"model_{index}.onnx" if index else MODEL
 
 
 def build(units: Sequence[tuple[ModelFile, Signature]], sessions: Sessions, output: Path) -> Record:

@@ -6,9 +6,9 @@ from typing import Any
 
 from cotile_proto.layout import MODEL
 from cotile_proto.v1.model_pb2 import Record, Signature
-from cotiled.compile.onnx.signatures import signature_of
 from cotiled.drivers.common import folders
 from cotiled.drivers.common.model_file import ModelFile
+from cotiled.drivers.common.signatures import signature_of
 from cotiled.drivers.ort.compiler import placement
 from cotiled.drivers.ort.sessions import Sessions
 

@@ -2,12 +2,9 @@
 
 from importlib import import_module, util
 
-import onnxruntime as ort
-
-from cotile_proto.errors import Error
 from cotile_proto.v1.model_pb2 import Device
-from cotile_proto.v1.status_pb2 import Devices
 from cotiled.config.settings import Settings
+from cotiled.drivers.common.reference import ort
 from cotiled.drivers.ort.providers.base import CPU, Provider, short_name
 from cotiled.drivers.ort.providers.builtin import BuiltIn
 from cotiled.drivers.ort.providers.plugin import Plugin
@@ -23,23 +20,13 @@ _BUILT_IN = [name for name in ort.get_available_providers() if name not in (CPU,
 
 
 def provider_of(device: Device, settings: Settings) -> Provider:
-    return Provider() if device.provider == CPU else _named(device.provider, settings)
+    return Provider() if device.provider == CPU else named(device.provider, settings)
 
 
-def discover(settings: Settings) -> Devices:
-    """All but the CPU provider's device. A provider that fails costs only its own devices."""
-    names = [name for name, wheel in _WHEELS.items() if util.find_spec(wheel)]
-    found = Devices()
-    for name in dict.fromkeys((*names, *_configured(settings), *_BUILT_IN)):
-        try:
-            devices = _named(name, settings).devices()
-        except (Error, ImportError, OSError, RuntimeError) as error:
-            found.problems.append(f"ort:{short_name(name)}: {error}")
-            continue
-        found.devices.extend(devices)
-        if all(device.virtual for device in devices):
-            found.problems.append(f"ort:{short_name(name)}: it finds no hardware to run on; check the driver")
-    return found
+def installed(settings: Settings) -> list[str]:
+    """The names of all providers but the CPU's."""
+    plugins = [name for name, wheel in _WHEELS.items() if util.find_spec(wheel)]
+    return list(dict.fromkeys((*plugins, *_configured(settings), *_BUILT_IN)))
 
 
 def _configured(settings: Settings) -> dict[str, str]:
@@ -48,7 +35,7 @@ def _configured(settings: Settings) -> dict[str, str]:
     return {known.get(short_name(name), name): path for name, path in settings.provider_libraries.items()}
 
 
-def _named(name: str, settings: Settings) -> Provider:
+def named(name: str, settings: Settings) -> Provider:
     library = _configured(settings).get(name)
     if library is None and name in _WHEELS and util.find_spec(_WHEELS[name]):
         library = import_module(_WHEELS[name]).get_library_path()

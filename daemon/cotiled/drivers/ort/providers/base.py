@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-import onnxruntime as ort
-
 from cotile_proto.v1.model_pb2 import CompileOptions, Device, Signature
+from cotiled.drivers.common.reference import ort
 from cotiled.drivers.ort import allowed
+from cotiled.drivers.ort.cpu import PROVIDER
 
-CPU = "CPUExecutionProvider"
+CPU = PROVIDER
 
 
 def short_name(provider: str) -> str:
@@ -28,7 +28,7 @@ class Provider:
     shares = False
     #: The optimisation that suits a model before it compiles it.
     optimization = CompileOptions.BASIC
-    lanes = 2
+    slots = 2
     #: Nothing else may touch it during a run, not even a load or an unload.
     exclusive = False
 

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import onnxruntime as ort
-
 from cotile_proto.v1.model_pb2 import Device
+from cotiled.drivers.common.reference import ort
 from cotiled.drivers.ort import allowed
 from cotiled.drivers.ort.providers.base import Provider, short_name
 

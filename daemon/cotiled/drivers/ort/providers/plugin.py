@@ -5,12 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import onnxruntime as ort
-
 from cotile_proto import blobs
 from cotile_proto.errors import NotFound, Unsupported
 from cotile_proto.v1.model_pb2 import Device
-from cotiled.drivers.ort.engine import plain_message
+from cotiled.drivers.common.reference import ort, plain_message
 from cotiled.drivers.ort.providers.base import Provider
 
 #: What sessions of this process may be using. It stays registered until the process ends.

@@ -46,7 +46,7 @@ class Qnn(Plugin):
     )
     compiles = shares = True
     companions = "libQnn*"
-    lanes = 1
+    slots = 1
 
     def named(self, found: Sequence[Any]) -> list[tuple[Device, Any]]:
         for kind, description in (("NPU", "Qualcomm HTP"), ("CPU", "Qualcomm HTP, emulated on the CPU")):

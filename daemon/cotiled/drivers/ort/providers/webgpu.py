@@ -12,7 +12,7 @@ from cotiled.drivers.ort.providers.plugin import Plugin
 class WebGpu(Plugin):
     allows = MappingProxyType({"enableInt64": flag, "preferredLayout": choice("NCHW", "NHWC")})
     # Its sessions share one unguarded context: two threads in it at once kill the process.
-    lanes = 1
+    slots = 1
     exclusive = True
 
     def named(self, found: Sequence[Any]) -> list[tuple[Device, Any]]:

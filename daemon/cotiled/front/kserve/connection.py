@@ -14,7 +14,7 @@ from cotile_proto.ipc import packets
 from cotile_proto.v1.service_pb2 import Cancel, Reply, Request
 from cotile_proto.v1.tile_pb2 import MapArena, OpenLane, UnmapArena
 from cotiled.front.kserve.lane import ARENA_BYTES, Lane, suits_a_lane
-from cotiled.front.kserve.tensors import Job
+from cotiled.front.kserve.tensors import Inference
 from cotiled.front.server.relay import LOST, Relay
 from cotiled.front.tasks import spawn
 
@@ -31,13 +31,12 @@ def _outcome(read: Reader[T], reply: Reply, fd: int | None) -> T:
     return read(reply, fd)
 
 
-class Line:
+class WorkerConnection:
     """Replies are read as they come, so a caller that does not read its own holds up nobody."""
 
     def __init__(self, sock: socket.socket, credits: int) -> None:
         self._relay = Relay(sock, self._deliver)
         self._relay.ended.add_done_callback(lambda _: self.close())
-        self._loop = asyncio.get_running_loop()
         self._credits = asyncio.Semaphore(credits)
         self._ids = itertools.count(1)
         self._waiting: dict[int, tuple[asyncio.Future[Any], Reader[Any]]] = {}
@@ -47,19 +46,20 @@ class Line:
         self._opening: asyncio.Task[None] | None = None
         self.open = True
 
-    async def run(self, job: Job, read: Reader[T]) -> T:
-        """Waits for a credit first. Cancelling this cancels the run."""
+    async def run(self, inference: Inference, read: Reader[T]) -> T:
+        """Waits for a credit, and runs. Cancelling this cancels the run."""
         await self._credits.acquire()
-        if self.open and suits_a_lane(job):
+        if self.open and suits_a_lane(inference):
             if self._idle:
-                return await self._run_on(self._idle.pop(), job, read)
+                return await self._run_on(self._idle.pop(), inference, read)
             if self._lanes_left and (not self._opening or self._opening.done()):
                 self._opening = spawn(self._open_lane())  # For later runs. This one does not wait for it.
-        return await self._ask(job.request, partial(packets.sealed, job.size, job.parts) if job.parts else None, read)
+        payload = partial(packets.sealed, inference.size, inference.parts) if inference.parts else None
+        return await self._ask(inference.request, payload, read)
 
-    async def _run_on(self, lane: Lane, job: Job, read: Reader[T]) -> T:
+    async def _run_on(self, lane: Lane, inference: Inference, read: Reader[T]) -> T:
         try:
-            reply, payload = await lane.run(job)
+            reply, payload = await lane.run(inference)
         except BaseException as error:
             lane.close()
             self._lanes_left += 1
@@ -99,9 +99,9 @@ class Line:
             lane.close()
 
     async def _ask(self, request: Request, make_payload: Callable[[], int] | None, read: Reader[T]) -> T:
-        """Takes a credit over, and keeps it until the worker has answered, even if the caller has left."""
+        """Sends a request. It keeps the caller's credit until the worker has answered, even if the caller has left."""
         number = request.id = next(self._ids)
-        answer: asyncio.Future[T] = self._loop.create_future()
+        answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._waiting[number] = answer, read
         payload = None
         try:
@@ -139,7 +139,7 @@ class Line:
                     answer.set_exception(error)
 
     def close(self) -> None:
-        """The worker then closes the lanes that are in use, which ends their runs."""
+        """Fails what waits. The worker then closes the lanes that are in use, which ends their runs."""
         self.open = False
         self._relay.close()
         while self._idle:

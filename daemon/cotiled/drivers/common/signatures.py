@@ -7,8 +7,7 @@ from typing import Any
 from cotile_proto.errors import InvalidModel
 from cotile_proto.v1.model_pb2 import Metadata, Port, Signature
 from cotiled.drivers.common.model_file import ModelFile
-from cotiled.drivers.ort import sessions
-from cotiled.drivers.ort.engine import plain_message
+from cotiled.drivers.common.reference import parse, plain_message
 
 _TOO_NEW = re.compile(r"Opset \d+ is under development|official support|Unsupported model IR version", re.I)
 
@@ -20,7 +19,7 @@ def declared(model: ModelFile) -> Signature:
 
 def _parsed(model: ModelFile) -> Any:
     try:
-        return sessions.parse(model.path)
+        return parse(model.path)
     except MemoryError:
         raise
     except Exception as error:

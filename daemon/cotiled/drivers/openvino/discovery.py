@@ -1,0 +1,57 @@
+"""Lists OpenVINO's devices."""
+
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Any
+
+from cotile_proto.v1.model_pb2 import Device
+from cotile_proto.v1.status_pb2 import Devices
+from cotiled import host
+from cotiled.config.settings import Settings
+from cotiled.drivers.openvino import library
+from cotiled.drivers.spec import MODELS
+
+_INTEL = 0x8086
+_DRIVER_FACTS = ("DEVICE_ARCHITECTURE", "GPU_UARCH_VERSION", "NPU_DRIVER_VERSION", "NPU_COMPILER_VERSION")
+
+
+def discover(settings: Settings) -> Devices:
+    if find_spec("openvino") is None:
+        return Devices()
+    try:
+        names = library.core().available_devices
+    except (ImportError, OSError, RuntimeError) as error:
+        reason = library.plain_message(error)
+        return Devices(problems=[f"OpenVINO does not start ({reason}); install cotile[openvino] again"])
+    return Devices(devices=[_describe(name) for name in names if name[:3] in ("CPU", "GPU", "NPU")])
+
+
+def _describe(name: str) -> Device:
+    def ask(key: str) -> Any:
+        with suppress(RuntimeError, TypeError):
+            return library.core().get_property(name, key)
+        return ""
+
+    kind, _, index = name.lower().partition(".")
+    ours = f"openvino:gpu.{index or 0}" if kind == "gpu" else f"openvino:{name.lower()}"
+    device = Device(
+        name=ours,
+        target=ours,
+        type=kind,
+        capabilities=[MODELS],
+        description=ask("FULL_DEVICE_NAME").strip(),
+        selector={"device": name},
+        runtime={"openvino": library.module().get_version()},
+    )
+    if kind == "cpu":
+        device.runtime["cpu"] = host.cpu_identity()
+        return device
+    device.runtime.update({key.lower(): str(value) for key in _DRIVER_FACTS if (value := ask(key))})
+    device.runtime["device"] = device.description
+    device.vendor_id = _INTEL if "Intel" in device.description else 0
+    device.device_id = int(ask("GPU_DEVICE_ID") or "0", 16)
+    if kind == "npu":
+        device.npu_platform = ask("DEVICE_ARCHITECTURE")
+    if pci := ask("DEVICE_PCI_INFO"):
+        device.location = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.{pci.function:x}"
+    return device

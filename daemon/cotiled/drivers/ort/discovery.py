@@ -1,0 +1,25 @@
+"""Lists the devices of onnxruntime's providers."""
+
+from cotile_proto.errors import Error
+from cotile_proto.v1.status_pb2 import Devices
+from cotiled.config.settings import Settings
+from cotiled.drivers.ort import providers
+from cotiled.drivers.ort.providers.base import short_name
+from cotiled.drivers.spec import MODELS
+
+
+def discover(settings: Settings) -> Devices:
+    """All but the CPU provider's devices. A provider that fails costs only its own."""
+    found = Devices()
+    for name in providers.installed(settings):
+        try:
+            devices = providers.named(name, settings).devices()
+        except (Error, ImportError, OSError, RuntimeError) as error:
+            found.problems.append(f"ort:{short_name(name)}: {error}")
+            continue
+        for device in devices:
+            device.capabilities.append(MODELS)
+        found.devices.extend(devices)
+        if all(device.virtual for device in devices):
+            found.problems.append(f"ort:{short_name(name)}: it finds no hardware to run on; check the driver")
+    return found

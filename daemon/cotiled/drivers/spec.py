@@ -1,0 +1,34 @@
+"""What a driver declares of itself. The front reads this, and loads none of the driver's libraries."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cotile_proto.v1.model_pb2 import Device
+from cotiled.config.settings import Settings
+
+#: The capabilities that a device may list.
+MODELS, KERNELS = "models", "kernels"
+
+
+class Extra(NamedTuple):
+    """An extra of cotile's, and the package by which it is known to be installed."""
+
+    name: str
+    package: str
+
+
+@dataclass(frozen=True)
+class DriverSpec:
+    #: The extras that its devices need, by how their names begin. It has no devices without the one under its own name.
+    extras: Mapping[str, Extra] = field(default_factory=dict)
+    #: Whether its devices stand for onnxruntime's execution providers.
+    has_providers: bool = False
+    #: The devices that are known without asking a library. It gets the installed packages' versions.
+    builtin_devices: Callable[[Settings, Mapping[str, str]], list[Device]] = lambda _settings, _versions: []
+    #: Whether a dimension's bounds change what is compiled for the device.
+    compiles_for_bounds: Callable[[Device], bool] = lambda _: True
+    #: By provider: the keys of a target that aim its compiler at other hardware than it runs on.
+    cross_compiling: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: By provider: the options that it needs to open a package's variant without cotile.
+    package_options: Mapping[str, Mapping[str, str]] = field(default_factory=dict)

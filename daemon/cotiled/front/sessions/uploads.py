@@ -1,0 +1,71 @@
+"""A session's uploads: the file on its way in, and those that have come and are not loaded yet."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from cotile_proto.errors import Error, InvalidArgument
+from cotile_proto.v1.service_pb2 import UploadRequest
+from cotiled.store.blob_dir import Lease
+from cotiled.store.models import Upload
+
+#: Each costs the front a descriptor.
+_FILES_KEPT = 256
+
+
+class Uploads:
+    def __init__(self) -> None:
+        self._current: Upload | None = None
+        self._lock = asyncio.Lock()
+        #: A full store must not evict these before they are loaded.
+        self._finished: deque[Lease] = deque()
+
+    async def add(self, piece: UploadRequest, begin: Callable[[], Upload]) -> None:
+        """Writes a piece. `begin` starts the upload of a new file."""
+        async with self._lock:
+            try:
+                if not piece.offset:
+                    self._end()
+                    self._current = begin()
+                if not self._current or self._current.blob != piece.blob:
+                    raise InvalidArgument("no upload of this file is under way; begin at offset 0")
+                lease = await self._write(self._current, piece)
+            except Error:
+                self._end()
+                raise
+            if lease:
+                self._end()
+                self._finished.append(lease)
+                if len(self._finished) > _FILES_KEPT:
+                    self._finished.popleft().close()
+
+    async def _write(self, upload: Upload, piece: UploadRequest) -> Lease | None:
+        """Writes on a thread, which has the upload to itself until it is done, even if the client leaves."""
+
+        def abandon(written: asyncio.Future[Lease | None]) -> None:
+            upload.close()
+            if not written.exception() and (lease := written.result()):
+                lease.close()
+
+        self._current = None
+        writing = asyncio.get_running_loop().run_in_executor(None, upload.write, piece.offset, piece.data)
+        try:
+            lease = await asyncio.shield(writing)
+        except BaseException:
+            writing.add_done_callback(abandon)
+            raise
+        self._current = upload
+        return lease
+
+    def _end(self) -> None:
+        if self._current:
+            self._current.close()
+            self._current = None
+
+    def release_finished(self) -> None:
+        while self._finished:
+            self._finished.pop().close()
+
+    def close(self) -> None:
+        self._end()
+        self.release_finished()

@@ -1,0 +1,67 @@
+"""Pushes the tile's statistics to the front. The push is also the sign that the worker is alive."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+
+from cotile_proto.v1.internal_pb2 import Response
+from cotile_proto.v1.status_pb2 import Memory
+from cotiled.tile.memory.allocator import Allocator
+from cotiled.tile.ops.model import ModelInstance
+from cotiled.tile.scheduling.executor import Executor
+from cotiled.tile.scheduling.loop import clock
+from cotiled.tile.server.channel import Channel
+from cotiled.tile.server.client import ClientResources
+
+_PERIOD = 0.5
+#: How soon the front hears of a change in memory or in what is loaded.
+_SOON = 0.02
+
+
+class Heartbeat:
+    def __init__(
+        self,
+        front: Channel,
+        executor: Executor,
+        allocator: Allocator,
+        clients: Callable[[], Iterable[ClientResources]],
+        models: Collection[ModelInstance],
+    ) -> None:
+        self._front, self._executor, self._allocator = front, executor, allocator
+        self._clients, self._models = clients, models
+        self._due_soon = False
+        executor.statistics.changed = self._push_soon
+
+    def beat(self) -> None:
+        self._allocator.trim_if_idle(clock())
+        self._push()
+        self._executor.after_seconds(_PERIOD, self.beat)
+
+    def _push_soon(self) -> None:
+        if not self._due_soon:
+            self._due_soon = True
+            self._executor.after_seconds(_SOON, self._push)
+
+    def _push(self) -> None:
+        self._due_soon = False
+        if self._front.backlog:
+            return
+        executor, allocator, response = self._executor, self._allocator, Response()
+        statistics, device = response.statistics, response.statistics.device
+        tasks = [task for task in executor.unfinished() if task.counters]
+        queued = Counter(counters for task in tasks for counters in task.counters)
+        for client in self._clients():
+            quota = client.quota
+            held = Memory(allocated_bytes=quota.allocated, held_back_bytes=quota.held_back, shared_bytes=quota.shared)
+            statistics.clients.add(id=quota.client, usage=client.counters.usage(queued[client.counters]), memory=held)
+            device.memory.shared_bytes += quota.shared
+        for model in self._models:
+            usage = model.counters.usage(queued[model.counters])
+            statistics.models.add(
+                id=model.id, usage=usage, variants=model.variants(), not_merged=model.why_not_batched()
+            )
+        device.usage.CopyFrom(executor.statistics.total.usage(len(tasks)))
+        device.latency_histogram.extend(executor.statistics.histogram)
+        device.memory.allocated_bytes, device.memory.held_back_bytes = allocator.allocated, allocator.held_back
+        device.memory.pooled_bytes = allocator.pool.size
+        statistics.longest_seconds = clock() - min((each.started for each in executor.running()), default=clock())
+        self._front.send(response.SerializeToString())
