@@ -1,5 +1,7 @@
 """The store's bookkeeping, and putting a result in place, where a daemon cannot be made to hit the moment."""
 
+from pathlib import Path
+
 import pytest
 
 from cotile._api.compile import _move
@@ -7,6 +9,7 @@ from cotile_proto import blobs
 from cotile_proto.errors import LimitExceeded
 from cotile_proto.v1.model_pb2 import Record
 from cotiled.config.settings import Settings
+from cotiled.store.blob_dir import BlobDir
 from cotiled.store.cache import CompileCache
 from cotiled.store.models import ModelStore, Upload
 
@@ -48,3 +51,17 @@ def test_earlier_output_comes_back_when_the_new_cannot_be_put_in_place(tmp_path)
     with pytest.raises(FileNotFoundError):
         _move(staged, tmp_path, Record(main="model.onnx", files={"model.onnx": {}, "side.bin": {}}))
     assert [(tmp_path / name).read_text() for name in ("model.onnx", "side.bin")] == ["old", "old"]
+
+
+def test_an_entry_that_is_published_while_it_is_looked_for_is_kept(tmp_path, monkeypatch):
+    folder, exists = BlobDir(tmp_path, "store"), Path.exists
+
+    def publish_first(path):
+        monkeypatch.undo()
+        with folder.scratch() as lease:
+            folder.publish(lease, "abc")
+        return exists(path)
+
+    monkeypatch.setattr(Path, "exists", publish_first)
+    with folder.open("abc") as lease:
+        assert lease.current()

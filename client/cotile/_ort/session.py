@@ -155,7 +155,7 @@ class InferenceSession:
             results = finish(self.__model._run(input_feed, output_names, (), waiter))
         except Error as error:
             raise translated(error) from None
-        return [results[name] for name in output_names] if output_names else list(results.values())
+        return list(map(results.__getitem__, output_names) if output_names else results.values())
 
     def run_async(
         self,

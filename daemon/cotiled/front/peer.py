@@ -12,7 +12,7 @@ from cotile_proto.ipc import packets
 class Peer:
     """One task receives. Any may send, and waits while the other end leaves its messages unread."""
 
-    def __init__(self, sock: socket.socket, limit: int = 2**31 - 1) -> None:
+    def __init__(self, sock: socket.socket, limit: int = packets.NO_LIMIT) -> None:
         self._socket, self._limit = sock, limit
         self._loop = asyncio.get_running_loop()
         self._sending = asyncio.Lock()

@@ -128,6 +128,8 @@ class BlobDir:
                 continue
             except FileNotFoundError:
                 if folder.exists():
+                    if (folder / "lock").exists():  # It was published just now.
+                        continue
                     self.discard(key)
                 return None
             except OSError:

@@ -19,6 +19,8 @@ from cotile_proto.errors import InvalidArgument, LimitExceeded
 from cotile_proto.text import format_size
 
 LONGEST_PACKET = 64 << 10
+#: The longest message that protobuf reads.
+NO_LIMIT = 2**31 - 1
 #: Of each tensor in a memfd.
 ALIGNMENT = 64
 _LONG = b"\0"
@@ -101,13 +103,27 @@ def send(sock: socket.socket, message: bytes, fd: int | None = None, flags: int 
         close(*own)
 
 
-def receive(sock: socket.socket, limit: int = 2**31 - 1, flags: int = 0) -> tuple[bytes, int | None]:
-    """The next message, and its descriptor, which the caller must close. Raises EOFError at the end."""
+def new_buffer() -> mmap.mmap:
+    """Memory that one reader at a time can receive into. Only the pages that it uses take space."""
+    return mmap.mmap(-1, LONGEST_PACKET, mmap.MAP_PRIVATE)
+
+
+def receive(
+    sock: socket.socket, limit: int = NO_LIMIT, flags: int = 0, buffer: mmap.mmap | None = None
+) -> tuple[bytes, int | None]:
+    """Returns the next message, and its descriptor, which the caller must close. Raises EOFError at the end.
+
+    A `buffer` from `new_buffer` saves an allocation.
+    """
     try:
-        message, extras, outcome, _ = sock.recvmsg(LONGEST_PACKET, _DESCRIPTOR_ROOM, flags | _RECEIVE_FLAGS)
+        if buffer is None:
+            message, extras, outcome, _ = sock.recvmsg(LONGEST_PACKET, _DESCRIPTOR_ROOM, flags | _RECEIVE_FLAGS)
+        else:
+            size, extras, outcome, _ = sock.recvmsg_into((buffer,), _DESCRIPTOR_ROOM, flags | _RECEIVE_FLAGS)
+            message = buffer[:size]
     except ConnectionResetError:
         # The peer left with messages unread. The kernel says so once, before those that it had sent.
-        message, extras, outcome, _ = sock.recvmsg(LONGEST_PACKET, _DESCRIPTOR_ROOM, flags | _RECEIVE_FLAGS)
+        return receive(sock, limit, flags, buffer)
     if message and not extras and not outcome & _CUT_SHORT:
         return message, None
     fds = [fd for _, kind, data in extras if kind == socket.SCM_RIGHTS for (fd,) in struct.iter_unpack("i", data)]

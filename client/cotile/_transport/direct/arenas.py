@@ -11,7 +11,7 @@ from cotile_proto.tensors import codec
 
 _SMALLEST = 64 << 10
 #: A larger arena serves one run.
-LARGEST_KEPT = 512 << 20
+_LARGEST_KEPT = 512 << 20
 #: The caller may hold results in this many arenas. Further results are copied.
 _MOST_LENT = 16
 _TEMPLATES_KEPT = 64
@@ -20,6 +20,7 @@ _TEMPLATES_KEPT = 64
 class Arena:
     def __init__(self, mapping: SharedMapping) -> None:
         self.mapping, self.bytes = mapping, mapping.array()
+        self.oversized = mapping.size > _LARGEST_KEPT
         self.templates: dict[Hashable, RequestTemplate] = {}
         #: The last run's template, if `refill` can repeat it.
         self.latest: RequestTemplate | None = None
@@ -49,7 +50,7 @@ class ArenaPool:
         return mapping
 
     async def new(self, size: int, waiter: Waiter) -> Arena:
-        rounded = size if size > LARGEST_KEPT else max(_SMALLEST, 1 << (size - 1).bit_length())
+        rounded = size if size > _LARGEST_KEPT else max(_SMALLEST, 1 << (size - 1).bit_length())
         return Arena(await self.map(rounded, waiter))
 
     def spare(self) -> Arena | None:
@@ -60,7 +61,7 @@ class ArenaPool:
 
     def expect_outputs(self, size: int) -> None:
         """Notes that this many bytes of a run's outputs did not fit in its arena."""
-        self.headroom = min(max(self.headroom, size * 5 // 4), LARGEST_KEPT // 2)
+        self.headroom = min(max(self.headroom, size * 5 // 4), _LARGEST_KEPT // 2)
 
     def lend(self, arena: Arena) -> codec.Array | None:
         """The arena's bytes, for the caller to keep. It becomes a spare once the caller has let go of them."""
@@ -71,7 +72,7 @@ class ArenaPool:
 
         def returned() -> None:
             self._lent.discard(mapping.number)
-            reusable = not (mapping.private or self._calls.lost) and mapping.size <= LARGEST_KEPT
+            reusable = not (mapping.private or self._calls.lost or arena.oversized)
             if reusable and len(self._spare) <= self._lane_count():
                 self._spare.append(arena)
 

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from cotile._transport.calls import Calls
-from cotile._transport.direct.arenas import LARGEST_KEPT, Arena, ArenaPool
+from cotile._transport.direct.arenas import Arena, ArenaPool
 from cotile._transport.direct.socket import read_payload
 from cotile._transport.direct.template import ArenaLayout, RequestTemplate, template_key
 from cotile._transport.encoding import decode_outputs
@@ -52,19 +52,20 @@ class Lane:
         self._worker, self._arenas = worker, arenas
         self.arena: Arena | None = None
         self.connected = False
-        #: Whether the worker owes it an answer, and since when.
-        self.in_flight, self._sent = False, 0.0
+        #: Whether it is connected, and the worker owes it no answer.
+        self.reusable = False
+        self._sent = 0.0
         #: Whether that answer is likely to come sooner than a sleeping thread wakes.
         self._hurry = False
 
     async def connect(self, waiter: Waiter) -> None:
         pending = self._worker.calls.start(Request(open_lane=OpenLane()), takes_socket=True)
         await pending.result(waiter)
-        self.socket, self._poller = pending.payload, select.poll()
+        self.socket, self._poller, self._buffer = pending.payload, select.poll(), packets.new_buffer()
         self._poller.register(self.socket, select.POLLIN)
         # A socket that gevent has patched waits by yielding, and must not be polled in a loop.
         self._spin = _SPIN if type(self.socket).__module__ == "socket" else 0.0
-        self.connected = True
+        self.connected = self.reusable = True
 
     def repeat(self, spec: RunSpec, inputs: Mapping[str, Any]) -> RequestTemplate | None:
         """Sends the run if it is like the arena's last, and returns its template."""
@@ -72,11 +73,12 @@ class Lane:
             arena = self.arena = self._arenas.spare()
         if not (arena and (template := arena.latest) and template.spec is spec and template.refill(inputs)):
             return None
-        self.in_flight, self._sent, self._hurry = True, monotonic(), template.streak >= _STREAK
+        self.reusable = False
         try:
             self.socket.send(template.message, packets.NO_SIGNAL)
         except OSError:
             raise self._lost() from None
+        self._sent, self._hurry = monotonic(), template.streak >= _STREAK
         return template
 
     async def send(self, spec: RunSpec, inputs: Mapping[str, Any], waiter: Waiter) -> RequestTemplate:
@@ -90,7 +92,7 @@ class Lane:
         template.spec, self.arena.latest = spec, template if template.refillable else None
         try:
             template.fill(inputs)
-            self.in_flight, self._sent, self._hurry = True, monotonic(), template.streak >= _STREAK
+            self.reusable, self._sent, self._hurry = False, monotonic(), template.streak >= _STREAK
             packets.send(self.socket, template.message, payload)
         except OSError:
             raise self._lost() from None
@@ -130,12 +132,14 @@ class Lane:
     def receive(self, template: RequestTemplate) -> dict[str, Any]:
         """Blocks until the answer has come, and returns the results."""
         try:
-            message, fd = packets.receive(self.socket)
+            message, fd = packets.receive(self.socket, packets.NO_LIMIT, 0, self._buffer)
         except (EOFError, OSError):
             raise self._lost() from None
-        self.in_flight = False
         arena = self.arena
         assert arena
+        self.reusable = True
+        if arena.oversized:
+            self.arena = None
         template.streak = template.streak + 1 if monotonic() - self._sent < self._spin else 0
         if message != template.reply:
             reply = Reply.FromString(message)
@@ -150,7 +154,10 @@ class Lane:
                 name: np.ndarray(view.shape, view.dtype, base, start) if 8 * view.nbytes >= size else view.copy()
                 for name, view, start in template.outputs
             }
-        return {name: view.copy() for name, view, _ in template.outputs}
+        results = {}
+        for name, view, _ in template.outputs:  # A comprehension would cost a call.
+            results[name] = view.copy()
+        return results
 
     def _decode(self, spec: RunSpec, reply: Reply, arena: Arena, fd: int | None) -> dict[str, Any]:
         """Reads a reply with strings, sequences, buffers, or outputs that did not fit."""
@@ -202,7 +209,13 @@ class DirectWorker(WorkerConnection):
                 await waiter.readable(lane)
             return lane.receive(template)
         finally:
-            self._give_back(lane)
+            if lane.reusable and not self.calls.lost:
+                self._idle.append(lane)
+            else:
+                self._lanes.discard(lane)
+                lane.close()
+            if self._callers.waiting:
+                self._callers.wake()
 
     def _idle_lane(self) -> Lane | None:
         try:
@@ -215,17 +228,6 @@ class DirectWorker(WorkerConnection):
             self._lanes.add(lane := Lane(self, self._arenas))
         return lane
 
-    def _give_back(self, lane: Lane) -> None:
-        if lane.in_flight or self.calls.lost or not lane.connected:
-            self._lanes.discard(lane)
-            lane.close()
-        else:
-            if lane.arena and lane.arena.mapping.size > LARGEST_KEPT:
-                lane.arena = None
-            self._idle.append(lane)
-        if self._callers.waiting:
-            self._callers.wake()
-
     async def empty(self, shape: Shape, dtype: np.dtype[Any], waiter: Waiter) -> codec.Array:
         mapping = await self._arenas.map(math.prod(shape) * dtype.itemsize or 1, waiter)
         return np.ndarray(shape, dtype, mapping.lend())
@@ -234,7 +236,7 @@ class DirectWorker(WorkerConnection):
         """A lane in use is closed by its user, who meets the end of its socket."""
         self._arenas.clear()
         while lane := self._idle_lane():
-            self._give_back(lane)
+            lane.close()
 
     def disown(self) -> None:
         """Closes a forked child's copies of the lanes."""

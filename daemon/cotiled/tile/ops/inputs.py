@@ -9,10 +9,11 @@ from cotile_proto.errors import InvalidArgument
 from cotile_proto.tensors.shapes import Shape
 from cotiled.drivers.base import Array, HostValue
 from cotiled.tile.memory.view import View
+from cotiled.tile.scheduling.loop import unlocked
 
 
 def may_be_index(array: Array) -> bool:
-    """An engine checks an index and then uses it. In between, the client must not be able to change it."""
+    """Whether an engine could check these values and then index by them. The client must not change them between."""
     return array.dtype.kind in "iu" and array.itemsize >= 4
 
 
@@ -25,22 +26,30 @@ def filled(name: str, shape: Shape, dtype: np.dtype[Any], value: float) -> Array
 
 
 class InputBinding:
-    """The feeds stay the same arrays from run to run; `refresh` brings the copies among them up to date."""
+    """The arrays that an engine gets for a run's inputs. They stay the same objects from run to run."""
 
     def __init__(self, inputs: Mapping[str, Any], padded: Mapping[str, Shape], pad_values: Mapping[str, float]) -> None:
-        self.feeds: dict[str, HostValue] = {}
-        self._copies: list[tuple[Array, Array]] = []
-        for name, given in inputs.items():
-            value = feed = given.array() if isinstance(given, View) else given
-            if isinstance(value, np.ndarray):
-                if padded[name] != value.shape:
-                    feed = filled(name, padded[name], value.dtype, pad_values.get(name, 0.0))
-                    self._copies.append((feed[tuple(map(slice, value.shape))], value))
-                elif not value.flags.c_contiguous or (may_be_index(value) and value.flags.writeable):
-                    feed = np.empty(value.shape, value.dtype)
-                    self._copies.append((feed, value))
-            self.feeds[name] = feed
+        self._inputs, self._padded, self._pad_values = inputs, padded, pad_values
+        self._feeds: dict[str, HostValue] | None = None
+        #: The feeds that are not the client's own memory, each with the array that it is filled from.
+        self.copies: list[tuple[Array, Array]] = []
 
-    def refresh(self) -> None:
-        for copy, source in self._copies:
+    @unlocked
+    def refresh(self) -> dict[str, HostValue]:
+        """Brings the copies up to date, and returns the feeds."""
+        if self._feeds is None:
+            self._feeds = {name: self._feed(name, given) for name, given in self._inputs.items()}
+        for copy, source in self.copies:
             copy[...] = source
+        return self._feeds
+
+    def _feed(self, name: str, given: Any) -> HostValue:
+        value = feed = given.array() if isinstance(given, View) else given
+        if isinstance(value, np.ndarray):
+            if self._padded[name] != value.shape:
+                feed = filled(name, self._padded[name], value.dtype, self._pad_values.get(name, 0.0))
+                self.copies.append((feed[tuple(map(slice, value.shape))], value))
+            elif not value.flags.c_contiguous or (may_be_index(value) and value.flags.writeable):
+                feed = np.empty(value.shape, value.dtype)
+                self.copies.append((feed, value))
+        return feed

@@ -52,7 +52,7 @@ class PreparedRun:
         )
         #: While it is in use, the same message is prepared afresh.
         self.busy = False
-        self._input_binding: InputBinding | None = None
+        self._input_binding = InputBinding(inputs, plan.padded, handle.padding.values)
         self._bound: tuple[Engine, Call] | None = None
 
     def _check_targets(self) -> set[str]:
@@ -76,14 +76,13 @@ class PreparedRun:
         """The inputs as an engine may be given them."""
         for view in self.reads:
             view.check_unpoisoned()
-        if self._input_binding is None:
-            self._input_binding = InputBinding(self._inputs, self.plan.padded, self.handle.padding.values)
-        self._input_binding.refresh()
-        return self._input_binding.feeds
+        return self._input_binding.refresh()
 
     @unlocked
     def call(self, engine: Engine) -> Call:
         """Feeds the inputs, and returns the call that is bound to them."""
+        if self._bound and self._bound[0] is engine and not (self.reads or self._input_binding.copies):
+            return self._bound[1]
         feeds = self.feed()
         if self._bound is None or self._bound[0] is not engine:
             targets, piece = self.outputs.targets(), self.plan.piece

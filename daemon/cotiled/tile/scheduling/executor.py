@@ -45,8 +45,7 @@ class Executor:
         return self.scheduler.running + self._running_transfers
 
     def is_idle(self) -> bool:
-        scheduler = self.scheduler
-        work = scheduler.running or self._transfers or self._running_transfers or scheduler.waiting()
+        work = self.scheduler.demand or self._transfers or self._running_transfers
         return not (work or self.stopping or self.loop.draining)
 
     def accept(self, task: Task, queue: Queue[Task], after: Sequence[Task] = (), timeout: float = 0.0) -> None:

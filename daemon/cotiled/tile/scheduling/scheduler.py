@@ -75,7 +75,7 @@ class Scheduler(Generic[W]):
         self._contended_until = 0.0
         #: The flows that have work waiting, and the number of works that wait or run.
         self._flows: list[Flow] = []
-        self._demand = 0
+        self.demand = 0
         self._clock = 0.0
         #: The flow that was answered last, and how long its next request is expected.
         self._expected: Flow | None = None
@@ -100,13 +100,13 @@ class Scheduler(Generic[W]):
             if flow.spent < self._clock - CREDIT:
                 flow.spent = self._clock - CREDIT
         flow.waiting.append(work)
-        self._demand += 1
-        if self._demand >= self._contention:
+        self.demand += 1
+        if self.demand >= self._contention:
             self._contended_until = now + CONTENTION_MEMORY
 
     def remove(self, work: W) -> None:
         self._pop(work.flow, work.flow.waiting.index(work))
-        self._demand -= 1
+        self.demand -= 1
 
     def take(self, now: float) -> Dispatch[W] | None:
         self.ask_again = None
@@ -154,18 +154,18 @@ class Scheduler(Generic[W]):
         """Adds work that was never waiting here to a dispatch."""
         dispatch.works.append(work)
         work.flow.running += 1
-        self._demand += 1
+        self.demand += 1
 
     def finish(self, dispatch: Dispatch[W], now: float) -> float:
         """Ends a dispatch, and returns the seconds of the tile that each of its works is charged."""
         self.running.remove(dispatch)
         works = dispatch.works
-        if self._demand - len(works) + 1 >= self._contention:
+        if self.demand - len(works) + 1 >= self._contention:
             self._contended_until = now + CONTENTION_MEMORY
         if len(works) > 1 and works[0].batchable:
             wait = min((now - dispatch.started) * REGROUP_SHARE, REGROUP_MOST)
-            self._regrouping = works[0].group, self._demand // self.slots, now + wait
-        self._demand -= len(works)
+            self._regrouping = works[0].group, self.demand // self.slots, now + wait
+        self.demand -= len(works)
         each = (now - dispatch.started) * dispatch.slots / self.slots / len(works)
         flow = works[0].flow
         flow.spent -= dispatch.prepaid
@@ -230,7 +230,7 @@ class Scheduler(Generic[W]):
         if first.group is not None and not first.exclusive:
             self._gather(works)
         uncontended = first.exclusive or not (
-            self.running or (now < self._contended_until) or self._demand - len(works) + 1 >= self._contention
+            self.running or (now < self._contended_until) or self.demand - len(works) + 1 >= self._contention
         )
         dispatch = Dispatch(works, self.slots if self.slots_are_cores and uncontended else 1, now)
         # Charged ahead, so that one flow cannot take every slot before its first bill.
@@ -244,7 +244,7 @@ class Scheduler(Generic[W]):
     def _gather(self, works: list[W]) -> None:
         """Adds waiting work of the same group, leaving the other slots their part of the demand."""
         group, room = works[0].group, 1.0 - works[0].share + 1e-9
-        most = self._demand if self.batch_wait else math.ceil(self._demand / self.slots)
+        most = self.demand if self.batch_wait else math.ceil(self.demand / self.slots)
         for flow in sorted(self._flows, key=_spent):
             while flow.waiting and len(works) < most:
                 head = flow.waiting[0]

@@ -12,6 +12,9 @@ from cotiled.tile.scheduling.loop import EventLoop
 #: Handles a message, whose descriptor it may use but not keep. Returns whether more may be waiting.
 Handler = Callable[["Channel", bytes, int | None], bool]
 
+#: Only a thread that holds the lock reads, so one serves every channel.
+_BUFFER = packets.new_buffer()
+
 
 class Channel:
     """While the peer leaves replies unread, its requests are left unread too, so neither piles up."""
@@ -32,7 +35,7 @@ class Channel:
             return
         for _ in range(1024 if drain else 64):  # More than a socket holds; or a fair share.
             try:
-                message, fd = packets.receive(self._socket, self._limit, packets.NO_WAIT)
+                message, fd = packets.receive(self._socket, self._limit, packets.NO_WAIT, _BUFFER)
             except BlockingIOError:
                 break
             except (EOFError, OSError, Error):
@@ -49,7 +52,7 @@ class Channel:
             self.flush()
 
     def send(self, message: bytes, fd: int | None = None) -> None:
-        """Takes `fd` over."""
+        """Sends a message, now or when the peer has read the earlier ones. Takes `fd` over."""
         if self._acknowledged:
             self.flush()
         if self.backlog:
@@ -65,7 +68,7 @@ class Channel:
         self.reply(Reply(id=request, failure=to_failure(error)))
 
     def acknowledge(self, request: int) -> None:
-        """Successes with no result share one reply, which goes at the next `flush` or `send`."""
+        """Notes a success with no result. Those share one reply, which goes at the next `flush` or `send`."""
         if request:
             self._acknowledged.append(request)
 

@@ -35,7 +35,7 @@ class Control:
     ) -> None:
         self._driver, self._executor, self._allocator, self._settings = driver, executor, allocator, settings
         self._loop = executor.loop
-        self._front = Channel(front, self._loop, 2**31 - 1, self._handle, lambda _: os._exit(0))
+        self._front = Channel(front, self._loop, packets.NO_LIMIT, self._handle, lambda _: os._exit(0))
         self._clients: dict[int, ClientHandler] = {}
         self._users: dict[str, Counter[str]] = {}
         self._models: dict[int, ModelInstance] = {}
