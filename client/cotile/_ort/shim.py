@@ -37,4 +37,4 @@ def __getattr__(name: str) -> object:
             for device in client.devices():
                 if version := device["runtime"].get("onnxruntime") or device["runtime"].get("onnxruntime_gpu"):
                     return version
-    raise AttributeError(f"onnxruntime is not installed, and cotile's shim has no {name}; pip install onnxruntime")
+    raise AttributeError(f"onnxruntime is not installed, and cotile's stand-in has no {name}; pip install onnxruntime")
