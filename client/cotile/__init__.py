@@ -84,7 +84,7 @@ _pickles.publish(globals())
 if not typing.TYPE_CHECKING:  # Or a type checker would accept any name.
 
     def __getattr__(name: str) -> object:
-        """`cotile.aio` is imported at its first use, so that other programs do not pay for asyncio."""
+        """Imports `cotile.aio` at its first use, so that other programs do not pay for asyncio."""
         if name != "aio":
             raise AttributeError(f"module 'cotile' has no attribute {name!r}")
         import importlib

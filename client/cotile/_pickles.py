@@ -90,7 +90,7 @@ for _kind, _reduce in _REDUCERS.items():
 
 
 def publish(namespace: dict[str, Any]) -> None:
-    """Makes what a package exports go by that package's name, in pickles and elsewhere."""
+    """Sets the `__module__` of a package's exports to that package, and registers how they are pickled."""
     for value in map(namespace.get, namespace["__all__"]):
         if callable(value) and value.__module__.startswith("cotile."):
             value.__module__ = namespace["__name__"]
@@ -99,7 +99,7 @@ def publish(namespace: dict[str, Any]) -> None:
 
 
 def __getattr__(name: str) -> object:
-    """The session class that `cotile exec` puts in onnxruntime goes by this module's name."""
+    """Supplies the session class of `cotile exec`, which pickles name as a member of this module."""
     if name != "InferenceSession":
         raise AttributeError(name)
     return import_module("cotile._ort.patch").InferenceSession

@@ -18,7 +18,7 @@ CONTEXT_LOST = 70
 
 
 def _die_with_the_front() -> None:
-    """Standard input is a pipe from the front. At its end the kernel kills our process group.
+    """Has the kernel kill our process group when standard input, a pipe from the front, closes.
 
     PR_SET_PDEATHSIG would spare what we start, such as a compiler.
     """

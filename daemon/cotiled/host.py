@@ -73,7 +73,7 @@ def _reclaimable(folder: Path) -> int:
 
 
 def cpu_identity(root: Path = Path("/")) -> str:
-    """Differs between processors for which a runtime may choose different code or layouts."""
+    """Returns a string that differs between processors for which a runtime may choose different code or layouts."""
     telling = ("vendor_id", "model name", "flags", "Features", "CPU implementer", "CPU part")
     first = (root / "proc/cpuinfo").read_text().partition("\n\n")[0]
     facts = "\n".join(line for line in first.splitlines() if line.startswith(telling))

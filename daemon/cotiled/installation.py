@@ -13,7 +13,7 @@ _TELLING = re.compile(r"(onnxruntime\w*|onnx|openvino|dpctl|llvmlite|intel_openc
 
 
 def versions() -> dict[str, str]:
-    """By the folders' names, which is much quicker than importlib.metadata."""
+    """Returns the relevant packages' versions, from folder names, which is much quicker than importlib.metadata."""
     found: dict[str, str] = {}
     for folder in reversed(sys.path):
         with suppress(OSError):
@@ -22,7 +22,7 @@ def versions() -> dict[str, str]:
 
 
 def stamp() -> str:
-    """cotile's own part covers its version, the protocol with its children, and an installed wheel's checksums."""
+    """Returns a fingerprint of the installation: the libraries, and cotile's version, protocol and wheel checksums."""
     package, own = Path(cotile_proto.__file__).parent, 0
     records = package.parent.glob("cotile-*.dist-info/RECORD")
     for path in (package / "__init__.py", *sorted(package.glob("v1/*.py")), *records):

@@ -15,7 +15,7 @@ stream: TextIO = sys.stderr
 
 
 def _as_text(_logger: Any, _method: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
-    """Clients choose names and labels. JSON escapes them by itself; a terminal would obey them."""
+    """Escapes an event's strings for a terminal, which would obey control codes in a client's names and labels."""
     return {
         key: printable(value, "\n" if key == "exception" else "") if isinstance(value, str) else value
         for key, value in event.items()
@@ -44,7 +44,7 @@ def configure(settings: Settings, process: str) -> None:
 
 
 class _Lines:
-    """A log that cannot be written (a full disk, a closed pipe) must not fail the work that it tells of."""
+    """Writes log lines. It ignores write errors (a full disk, a closed pipe), so that they fail no work."""
 
     def __getattr__(self, _level: str) -> Any:
         return self._write

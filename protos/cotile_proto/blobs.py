@@ -17,7 +17,7 @@ def of_bytes(data: bytes) -> Blob:
 
 
 def of_file(path: str | os.PathLike[str]) -> Blob:
-    """Reads, where mapping would be quicker: a file that shrinks under a mapping kills the process."""
+    """Hashes a file. It reads, though mapping is quicker: a file that shrinks under a mapping kills the process."""
     hasher, size = blake3(), 0
     piece = memoryview(bytearray(256 << 10))
     with open(path, "rb", buffering=0) as file:

@@ -108,5 +108,5 @@ def to_failure(error: BaseException) -> Failure:
 
 
 def from_failure(failure: Failure) -> Error:
-    """A code from a newer daemon becomes a plain Error."""
+    """Makes the error that a Failure stands for. A code from a newer daemon becomes a plain Error."""
     return _BY_CODE.get(failure.code, Error)(failure.message)

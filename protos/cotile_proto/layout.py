@@ -17,7 +17,7 @@ def model_name(index: int) -> str:
 
 
 def read_manifest(path: Path) -> dict[str, Any] | None:
-    """None if the file is not a package's manifest. Many other things have that name."""
+    """Reads a package's manifest. Returns None for any of the many other files that have that name."""
     try:
         if not path.is_file() or path.stat().st_size > _LARGEST_MANIFEST:
             return None

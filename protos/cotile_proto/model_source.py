@@ -102,7 +102,7 @@ class ModelSource:
                 yield blob, offset, data
 
     def _beside(self, name: str) -> Path:
-        """Links may lead to where the model's own link leads, as in a Hugging Face cache, and nowhere else."""
+        """Finds a file that the model names. Links may lead only where the model's does, as in a Hugging Face cache."""
         if self.path is None:
             raise InvalidModel(f"the model keeps data in the file {name!r}; load it by its path, not from bytes")
         inner = blobs.inner_name(name)

@@ -52,7 +52,7 @@ def _several(value: Any) -> list[Any]:
 
 
 def compile_options(given: Mapping[str, Any]) -> CompileOptions:
-    """None stands for an option that is not given."""
+    """Makes CompileOptions from keywords. None stands for an option that is not given."""
     options = CompileOptions()
     for name, value in given.items():
         if name not in COMPILE_OPTIONS:

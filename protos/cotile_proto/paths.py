@@ -26,7 +26,7 @@ def batch_job(environment: Mapping[str, str] = os.environ) -> str:
 
 
 def user_socket() -> str:
-    """One for each user of a host, or within a batch job one for each job."""
+    """The path of the user's own socket: one for each user of a host, or within a batch job one for each job."""
     name = f"job-{job}.sock" if (job := batch_job()) else "cotile.sock"
     runtime = os.environ.get("XDG_RUNTIME_DIR", "")
     path = os.path.join(runtime, "cotile", name)
@@ -41,7 +41,7 @@ def _is_own_folder(path: str) -> bool:
 
 
 def make_private_folder(folder: str) -> None:
-    """Anybody can make a folder in /tmp first, and listen there."""
+    """Makes a private folder, and refuses one that others control: anybody can make it in /tmp first, and listen."""
     os.makedirs(folder, 0o700, exist_ok=True)
     info = os.lstat(folder)
     if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.geteuid() or info.st_mode & 0o022:

@@ -162,7 +162,7 @@ def _fetch(link: Link, compiled: Compiled, name: str, folder: Path, waiter: Wait
 
 
 def _move(folder: Path, output: Path, record: Record) -> None:
-    """The old main file goes first and the new one last, so that neither ever names the other's files.
+    """Moves the result into `output`. The old main file goes first and the new one last, so the two never mix.
 
     After a failure or a Ctrl-C, all is put back.
     """

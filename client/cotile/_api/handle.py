@@ -16,7 +16,7 @@ from cotile_proto.v1.service_pb2 import Loaded, LoadRequest, Release, Request
 
 
 class ModelHandle:
-    """It is pinned to the source's digests. With no source, it follows the name in `request`."""
+    """A loaded model or program, pinned to its source's digests. With no source, it follows the name in `request`."""
 
     def __init__(
         self, connection: Connection, source: ModelSource | None, request: LoadRequest, loaded: Loaded

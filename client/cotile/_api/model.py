@@ -109,7 +109,7 @@ class ModelBase:
                 spec = await self._retry_spec(spec, loss, policy, waiter)
 
     async def _retry_spec(self, spec: RunSpec, loss: Error, policy: RetryPolicy, waiter: Waiter) -> RunSpec:
-        """After a worker crash, a run is retried in isolation. It fails if that retry crashes the worker too."""
+        """Backs off, and returns the next attempt's spec. A retry after a crash is isolated, and fails on another."""
         connection = self._handle.connection
         await back_off(policy, loss, waiter)
         if not isinstance(loss, DeviceLost):

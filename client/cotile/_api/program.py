@@ -71,7 +71,7 @@ class Program:
 
 
 def fingerprint(arguments: Sequence[Any], worker: WorkerConnection) -> list[tuple[object, ...]]:
-    """Equal for arguments that make the same message."""
+    """Returns a cache key that is equal for arguments that make the same message."""
     return [
         (argument._check(worker), argument.offset, argument.shape, argument.strides)
         if isinstance(argument, BufferBase)

@@ -6,7 +6,7 @@ from google.protobuf.message import Message
 
 
 def plain(message: Message) -> dict[str, Any]:
-    """Unlike protobuf's own JSON, every field is present, and 64-bit numbers stay numbers."""
+    """Converts a message to a dict. Unlike protobuf's JSON, it has every field, and 64-bit numbers stay numbers."""
     result: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)

@@ -32,7 +32,7 @@ def complain(text: str) -> None:
 
 
 def running(address: str | None) -> cotile.Client:
-    """A daemon that runs already. Looking at it starts none, and takes no tile."""
+    """Connects to a daemon that is running. It starts none, and opens no tile."""
     return cotile.connect(address, "", autostart=False, reconnect=0, lts=False, tile=0)
 
 

@@ -14,7 +14,7 @@ from cotile_proto.text import format_size, listed
 
 
 def _dimension_sets(dims: dict[str, str]) -> list[dict[str, str]]:
-    """{"n": "1,8", "m": "4"} is two shapes: n=1 with m=4, and n=8 with m=4."""
+    """Expands --dim into shapes: {"n": "1,8", "m": "4"} gives n=1 with m=4, and n=8 with m=4."""
     sizes = {name: text.split(",") for name, text in dims.items()}
     count = max(map(len, sizes.values()), default=1)
     if any(len(several) not in (1, count) for several in sizes.values()):
@@ -23,7 +23,7 @@ def _dimension_sets(dims: dict[str, str]) -> list[dict[str, str]]:
 
 
 def _targets(specs: list[str], device: str | None) -> list[str]:
-    """A target may be only its keys, and takes its name from the device: --device ort:qnn --target htp_arch=73."""
+    """Completes a target that is only keys with the device's name: --device ort:qnn --target htp_arch=73."""
     default = device or options.resolve({"tile": 0}).device
     bare = [spec for spec in specs if "=" in spec.partition(",")[0]]
     if bare and not default:

@@ -29,7 +29,7 @@ class Diagnostic(NamedTuple):
 
 
 def packages(versions: Mapping[str, str], *, needed: bool) -> Iterator[Diagnostic]:
-    """`needed` says that no other installation's daemon serves this one."""
+    """Checks the installed packages. `needed` says that no other installation's daemon serves this one."""
     runtimes = [name for name in _ONNXRUNTIMES if name in versions]
     bad: Literal["problem", "note"] = "problem" if needed else "note"
     if not runtimes or not all(name in versions for name in _DAEMON):

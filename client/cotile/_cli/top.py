@@ -77,7 +77,7 @@ def _keys() -> Iterator[Callable[[float], bool]]:
 
 
 def frame(before: Report, now: Report, height: int = 1 << 30) -> "list[str | Table]":
-    """The busiest clients and models come first, and as many as fit."""
+    """Renders one screen, with as many clients and models as fit, the busiest first."""
     seconds = now["uptime_seconds"] - before["uptime_seconds"]
     if seconds <= 0 or before["pid"] != now["pid"]:
         before, seconds = now, 1.0
@@ -128,7 +128,7 @@ def frame(before: Report, now: Report, height: int = 1 << 30) -> "list[str | Tab
 
 
 def _since(before: Report | None, now: Report) -> Report:
-    """The counts begin again with each worker."""
+    """Returns the usage between two reports. The counts begin again with each worker."""
     if not before or before.get("restarts") != now.get("restarts"):
         return {**now["usage"], "histogram": now.get("latency_histogram", [])}
     if before["usage"]["requests"] > now["usage"]["requests"]:

@@ -58,7 +58,7 @@ def systemd(
 
 
 def _package() -> Path:
-    """Found, not imported: the client never imports the daemon."""
+    """Locates the `cotiled` package without importing it: the client never imports the daemon."""
     spec = find_spec("cotiled")
     assert spec and spec.origin
     return Path(spec.origin).parent
@@ -101,7 +101,7 @@ def _revealing(unit: str, program: Path) -> str:
 
 
 def _write(path: Path, text: str) -> None:
-    """The daemon's user must be able to read it, whatever the installer's umask."""
+    """Writes a file that the daemon's user can read, whatever the installer's umask."""
     umask = os.umask(0o022)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -23,7 +23,7 @@ _PATHS = ("COTILE_CONFIG", "COTILE_CACHE_DIR", "COTILE_STATE_DIR")
 
 
 def _is_rank(environment: Mapping[str, str]) -> bool:
-    """Slurm numbers a batch script too, which is in no step and holds the whole job."""
+    """Whether this is a rank's environment. Slurm numbers a batch script too, but that is in no step."""
     return any(
         name in environment and (name != "SLURM_LOCALID" or "SLURM_STEP_ID" in environment) for name in LOCAL_RANKS
     )
@@ -65,7 +65,7 @@ def environment() -> dict[str, str]:
 
 
 def cores() -> set[int]:
-    """The kernel cuts these down to the cpuset, with which most batch systems confine a job."""
+    """Returns the CPUs for the daemon. The kernel cuts them down to the cpuset, which confines most batch jobs."""
     everything = set(range(os.sysconf("SC_NPROCESSORS_CONF")))
     if not batch_job():
         return everything

@@ -29,7 +29,7 @@ class Found(NamedTuple):
 
 
 class Finder:
-    """It searches once. From then on it goes only where it first found a daemon, and by the same transport."""
+    """Opens links to a client's daemon. It searches once, and then keeps to that address and transport."""
 
     def __init__(self, options: ConnectOptions, found: Found | None = None) -> None:
         self.options = options
@@ -100,7 +100,7 @@ class Finder:
         return link
 
     def _attach_grpc(self, address: str, notices: Notices, proof: Link | None) -> Link:
-        """`proof` is a direct link, which lends the new one its identity and is then closed."""
+        """Opens a gRPC link. `proof` is a direct link, which lends the new one its identity and is then closed."""
         from cotile._transport.grpc.link import Credentials, GrpcLink
 
         options = self.options

@@ -91,7 +91,7 @@ def _tile(what: str, tile: object) -> int | None:
 
 
 def resolve(given: dict[str, object]) -> ConnectOptions:
-    """`given` has the arguments of `connect`, with None for those that were left out."""
+    """Merges `connect`'s arguments with the environment. `given` has None for those that were left out."""
     what, reconnect = _given("reconnect", given.get("reconnect"))
     transport = _text("transport", given.get("transport")) or "auto"
     return ConnectOptions(

@@ -112,7 +112,7 @@ class IOBinding:
         self._targets, self._output_owners, self._results = {}, {}, {}
 
     def synchronize_inputs(self) -> None:
-        """Host memory needs none."""
+        """Does nothing: host memory needs no synchronisation."""
 
     synchronize_outputs = synchronize_inputs
 

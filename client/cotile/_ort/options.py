@@ -124,7 +124,7 @@ def _noting(name: str, method: Callable[..., Any]) -> Any:
 
 
 def _watch(onnxruntime: ModuleType) -> None:
-    """The methods do what they did, for in-process sessions too, and leave a note."""
+    """Wraps the write-only methods of onnxruntime's option classes, so that their calls are also recorded."""
     for owner, names in _WRITE_ONLY.items():
         kind = getattr(onnxruntime, owner, None)
         for name in ("__init__", *names):

@@ -31,7 +31,7 @@ class InferenceSession(session.InferenceSession):
 
 
 def _on_the_cpu(device: dict[str, Any]) -> bool:
-    """An NPU of no vendor is an emulator."""
+    """Whether the device computes on the CPU. An NPU of no vendor is an emulator."""
     return bool(device["type"] == "cpu" or (device["type"] == "npu" and not device["vendor_id"]))
 
 

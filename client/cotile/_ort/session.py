@@ -223,12 +223,12 @@ class InferenceSession:
         return self._sess_options
 
     def disable_fallback(self) -> None:
-        """A failed run never moves to another provider, whichever of the two was called."""
+        """Has no effect on runs: a failed one never moves to another provider."""
 
     enable_fallback = disable_fallback
 
     def end_profiling(self) -> str:
-        """No profile is written, so its name is empty."""
+        """Returns an empty name, since no profile is written."""
         return ""
 
     def get_profiling_start_time_ns(self) -> int:

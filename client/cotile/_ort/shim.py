@@ -24,11 +24,11 @@ __all__ = [
 
 
 def set_default_logger_severity(_level: int) -> None:
-    """The daemon decides what is logged."""
+    """Does nothing: the daemon decides what is logged."""
 
 
 def disable_telemetry_events() -> None:
-    """The daemon sends none."""
+    """Does nothing: the daemon sends no telemetry."""
 
 
 def __getattr__(name: str) -> object:

@@ -36,7 +36,7 @@ class Dialer(Protocol):
 
 class Follower(Protocol):
     def replaced(self, loaded: Loaded) -> None:
-        """Hears that another model has taken the name that it follows."""
+        """Called when another model has taken the name that this follows."""
 
 
 class ProcessLock:

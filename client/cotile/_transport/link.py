@@ -1,4 +1,4 @@
-"""One life of a connection to the daemon, on either transport."""
+"""A link: one connection to the daemon, on either transport. A reconnect makes a new one."""
 
 import _thread
 import itertools

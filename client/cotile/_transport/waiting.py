@@ -94,7 +94,7 @@ FOREVER = Waiter(None)
 
 
 class StoppableWaiter(Waiter):
-    """Also gives up once `stopped()` is true. Nothing announces that, so it is polled."""
+    """A waiter that also gives up once `stopped()` is true, which it polls."""
 
     def __init__(self, stopped: Callable[[], bool], timeout: float | None = None) -> None:
         super().__init__(timeout)

@@ -28,7 +28,7 @@ class ModelInfo:
 
 
 class RunSpec(NamedTuple):
-    """All of a run but its tensors."""
+    """The model, output names and options of a run: everything but its tensors."""
 
     model: ModelInfo
     outputs: tuple[str, ...]

@@ -98,7 +98,7 @@ class Client(plain.ClientBase):
         progress: Callable[[str], object] | None = None,
         **options: Any,
     ) -> CompileResult:
-        """`progress` is called in the caller's task, and an exception from it cancels."""
+        """As `cotile.Client.compile`. `progress` is called in the caller's task, and an exception from it cancels."""
         stages: asyncio.Queue[str | None] = asyncio.Queue()
         loop = asyncio.get_running_loop()
         tell = (lambda stage: loop.call_soon_threadsafe(stages.put_nowait, stage)) if progress else None

@@ -23,7 +23,7 @@ class Buffer(BufferBase):
         await self._write(data, LoopWaiter(timeout))
 
     async def free(self) -> None:
-        """Cancelling it ends the wait; the memory is freed all the same."""
+        """Frees the memory. Cancelling this ends the wait, and the memory is freed all the same."""
         await self._free(UNTIMED)
 
     async def __aenter__(self) -> Self:
@@ -47,7 +47,7 @@ class Model(ModelBase):
         *,
         keep: Iterable[str] = (),
     ) -> dict[str, Any]:
-        """The inputs must stay as they are until this returns."""
+        """Returns the outputs by name. The inputs must stay as they are until this returns."""
         return await self._run(inputs, outputs, keep, UNTIMED if timeout is None else LoopWaiter(timeout))
 
     async def close(self) -> None:
@@ -64,7 +64,7 @@ class Event(EventBase):
     """As `cotile.Event`. Awaiting it gives its result."""
 
     async def wait(self, timeout: float | None = None) -> None:
-        """After a Timeout the work goes on. Cancelling the task cancels it."""
+        """Waits for the work, and raises its failure. After a Timeout it goes on; cancelling the task cancels it."""
         await self._wait(LoopWaiter(timeout))
 
     async def result(self, timeout: float | None = None) -> Any:

@@ -146,7 +146,7 @@ def _to_json(message: Device | Record) -> dict[str, Any]:
 
 
 def read(path: Path) -> list[Variant] | None:
-    """None if the file is no manifest."""
+    """Reads a manifest's variants. Returns None if the file is no manifest."""
     if not (manifest := read_manifest(path)):
         return None
     try:
@@ -196,7 +196,7 @@ def unpack(variant: Variant, package: Path, scratch: Path) -> Path:
 
 
 def check(variant: Variant, model: ModelFile, signature: Signature) -> None:
-    """The record must be true of the model before the model goes to a provider."""
+    """Checks a variant's record against its model, before the model goes to a provider."""
     record = variant.record
     if (
         record.format != FORMAT

@@ -30,7 +30,7 @@ def flag(name: str) -> str:
 
 
 def read(flags: Mapping[str, Any], environment: Mapping[str, str], config: str | None) -> Settings:
-    """Raises InvalidArgument, which names the key, variable or flag at fault."""
+    """Merges all sources into Settings. Raises InvalidArgument, which names the key, variable or flag at fault."""
     values: dict[str, Any] = {}
     here = Path()  # By a reload the working directory may be gone, which only a relative path should notice.
     for name, variable in _ONEAPI.items():
@@ -52,7 +52,7 @@ def read(flags: Mapping[str, Any], environment: Mapping[str, str], config: str |
 
 
 def show(settings: Settings) -> str:
-    """As a file that gives the same settings."""
+    """Formats the settings as a TOML file that gives the same settings."""
     values = dataclasses.asdict(settings) | {"socket_mode": f"{settings.socket_mode:04o}"}
     return "".join(f"{name} = {_toml(value)}\n" for name, value in {"format": FORMAT, **values}.items())
 
@@ -110,7 +110,7 @@ def _normal_keys(where: str, table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _parse(name: str, what: str, value: Any, base: Path) -> Any:
-    """`base` is what a relative path is relative to."""
+    """Parses one setting's value by its kind. A relative path is relative to `base`."""
     match kind := FIELDS[name].metadata["kind"]:
         case "bool":
             return text.parse_bool(what, value)

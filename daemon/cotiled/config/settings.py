@@ -9,7 +9,7 @@ MiB, GiB = 1 << 20, 1 << 30
 
 
 def _setting(default: Any, kind: str | tuple[str, ...], text: str, *, live: bool = True) -> Any:
-    """`kind` names a parser, or lists the choices. A setting that is not `live` needs a restart."""
+    """Declares a setting. `kind` names a parser, or lists the choices. One that is not `live` needs a restart."""
     about = {"kind": kind, "help": text, "live": live}
     if isinstance(default, list | dict):
         return field(default_factory=type(default), metadata=about)
@@ -18,7 +18,7 @@ def _setting(default: Any, kind: str | tuple[str, ...], text: str, *, live: bool
 
 @dataclass(frozen=True)
 class Settings:
-    # Places
+    # Paths
     socket: str = _setting("", "path", "The gRPC socket. The direct one is PATH.direct.", live=False)
     cache_dir: str = _setting("", "path", "The compile cache. Daemons may share it.", live=False)
     state_dir: str = _setting("", "path", "Stored models and names; cache_dir if unset.", live=False)

@@ -36,7 +36,7 @@ class Memory(ABC):
 
     @abstractmethod
     def read(self, offset: int, out: Bytes) -> None:
-        """Like `write` and `zero`, this returns when it is done, and waits for no other work."""
+        """Copies bytes to the host. Like `write` and `zero`, it returns when done, and waits for no other work."""
 
     @abstractmethod
     def write(self, offset: int, data: Bytes) -> None: ...
@@ -118,7 +118,7 @@ class Program(ABC):
     def prepare(
         self, kernel: str, global_range: Sequence[int], local_range: Sequence[int], arguments: Sequence[KernelArgument]
     ) -> Launch:
-        """The arguments match the signature already. Ranges are in OpenCL's order; the local may be empty.
+        """Binds a kernel to checked arguments. Ranges are in OpenCL's order; the local one may be empty.
 
         Raises InvalidArgument for what exceeds the device's limits.
         """
@@ -129,7 +129,7 @@ class Stream(ABC):
 
     @abstractmethod
     def submit(self, launch: Launch) -> object:
-        """Returns at once, with the driver's event."""
+        """Starts a launch, and returns at once with the driver's event."""
 
     @abstractmethod
     def wait(self, events: Sequence[object]) -> None:

@@ -15,7 +15,7 @@ _SO_PEERGROUPS = 59
 
 @dataclass(frozen=True)
 class Identity:
-    """Without a uid, a guest."""
+    """A caller's user, process and groups. Without a uid it is a guest."""
 
     uid: int | None = None
     pid: int | None = None
@@ -50,7 +50,7 @@ class Identity:
 
 
 def of_peer(sock: socket.socket) -> Identity:
-    """As the kernel recorded it when the peer connected."""
+    """Returns the peer's identity, as the kernel recorded it when the peer connected."""
     pid, uid, gid = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     groups = {gid}
     with suppress(OSError):  # More than 256 groups do not fit, and then grant nothing.

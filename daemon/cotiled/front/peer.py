@@ -10,7 +10,7 @@ from cotile_proto.ipc import packets
 
 
 class Peer:
-    """One task receives. Any may send, and waits while the other end leaves its messages unread."""
+    """A packet socket. One task receives; any may send, and waits while the other end leaves messages unread."""
 
     def __init__(self, sock: socket.socket, limit: int = packets.NO_LIMIT) -> None:
         self._socket, self._limit = sock, limit
@@ -19,7 +19,7 @@ class Peer:
         self._waits: set[asyncio.Future[None]] = set()
 
     async def receive(self) -> tuple[bytes, int | None]:
-        """Raises EOFError once either end has closed."""
+        """Returns the next message and its descriptor. Raises EOFError once either end has closed."""
         while True:
             try:
                 return packets.receive(self._socket, self._limit, packets.NO_WAIT)
@@ -29,7 +29,7 @@ class Peer:
                 raise EOFError from None
 
     async def send(self, message: bytes, fd: int | None = None) -> None:
-        """The caller keeps `fd`. What is sent to a peer that has gone is dropped: the receiver sees the end."""
+        """Sends a message; the caller keeps `fd`. It is dropped if the peer has gone: the receiver sees the end."""
         async with self._sending:
             while True:
                 try:

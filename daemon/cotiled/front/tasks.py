@@ -1,4 +1,4 @@
-"""The asyncio habits that the front needs everywhere."""
+"""The front's asyncio helpers: background tasks, shared work, and cancellable calls on a thread."""
 
 import asyncio
 import contextvars
@@ -31,7 +31,7 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
 
 
 class Once(Generic[T]):
-    """Callers who want the same thing at once wait for the same work. It is cancelled when the last leaves."""
+    """Runs work once for all who ask for the same key at once. It is cancelled when the last caller leaves."""
 
     def __init__(self, release: Callable[[T], object] = lambda _: None) -> None:
         """`release` gets each result when every caller has had it."""

@@ -41,7 +41,7 @@ class Lease:
         self.folder, self._fd, self.scratch = folder, fd, scratch
 
     def current(self) -> bool:
-        """False once the entry has been removed, even if another has taken its key."""
+        """Whether the leased entry still exists. False once it is removed, even if another has taken its key."""
         try:
             return os.path.samestat(os.fstat(self._fd), os.stat(self.folder / "lock"))
         except OSError:
@@ -105,7 +105,7 @@ class BlobDir:
                 raise
 
     def publish(self, lease: Lease, key: str) -> bool:
-        """False if the key is taken; the lease then stays a scratch one."""
+        """Makes a scratch folder the entry for `key`. False if the key is taken; the lease then stays a scratch one."""
         size = size_of(lease.folder)
         with writing(self.what):
             try:
@@ -149,7 +149,7 @@ class BlobDir:
         return False
 
     def remove(self, key: str) -> bool:
-        """Unless it is in use."""
+        """Removes an entry, unless it is in use."""
         try:
             fd = _lock(self.root / key, os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX)
         except OSError:
@@ -158,7 +158,7 @@ class BlobDir:
             return self.discard(key)
 
     def discard(self, key: str) -> bool:
-        """Even if it is in use. Those who have its files open keep them."""
+        """Removes an entry even if it is in use. Those who have its files open keep them."""
         aside = self._work / secrets.token_hex(8)
         try:
             self._work.mkdir(exist_ok=True)
@@ -170,7 +170,7 @@ class BlobDir:
         return True
 
     def listing(self) -> list[Listed]:
-        """The least recently used comes first."""
+        """Lists the entries, least recently used first."""
         entries = []
         for folder in self.root.glob("[0-9a-f]*"):
             with suppress(OSError):

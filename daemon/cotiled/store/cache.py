@@ -65,13 +65,13 @@ def _read(folder: Path, *, verify: bool) -> Record:
 
 
 class CompileCache:
-    """Its methods read and write whole entries, so the front calls them on a thread."""
+    """Compiled entries by key. Its methods read and write whole entries, so the front calls them on a thread."""
 
     def __init__(self, cache_dir: Path) -> None:
         self.blob_dir = BlobDir(cache_dir / "compiled-v1", "compile cache")
 
     def open(self, key: str, verify: bool = True) -> Entry | None:
-        """A damaged entry is dropped."""
+        """Opens an entry, or returns None. A damaged one is dropped."""
         if not (lease := self.blob_dir.open(key)):
             return None
         try:
@@ -91,7 +91,7 @@ class CompileCache:
         return lease
 
     def publish(self, lease: Lease, key: str, record: Record, limit: int, rebuilt: bool) -> Entry:
-        """Takes over the lease, also when it fails. If another daemon was first, its entry stays."""
+        """Publishes an entry, and owns the lease even on failure. If another daemon was first, its entry stays."""
         with lease:
             self._seal(lease, record, rebuilt)
             for _ in range(2):  # The entry that was there first may be a damaged one.

@@ -112,7 +112,7 @@ class Upload:
         self._limit, self._closed = settings.max_store, False
 
     def write(self, offset: int, data: bytes) -> Lease | None:
-        """Returns a lease on the file once it is whole. A failure gives its room back at once."""
+        """Writes a piece, and returns a lease on the file once it is whole. A failure frees its space at once."""
         try:
             return self._write(offset, data)
         except BaseException:
@@ -132,7 +132,7 @@ class Upload:
             return self._finish() if self.received == self.blob.size else None
 
     def _reserve(self, size: int) -> None:
-        """The rest of the file must fit, but only what has come is kept from others: a size is a mere claim."""
+        """Reserves space for what has arrived. The rest must fit too, but is not reserved: a size is a mere claim."""
         store = self._store
         if not store.blob_dir.shrink(self._limit - store.reserved - (self.blob.size - self._reserved)):
             raise LimitExceeded(

@@ -19,7 +19,7 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 class Mapping:
-    """Unmapped when the last array on it has gone. Writes to a private one stay in this process."""
+    """A mapped memfd, unmapped when the last array on it has gone. Writes to a private one stay in this process."""
 
     def __init__(self, fd: int, size: int, *, shared: bool) -> None:
         self.size = size
@@ -39,5 +39,5 @@ class Mapping:
         return np.asarray(self)
 
     def make_private(self, fd: int) -> None:
-        """Keeps the address and the contents. Nobody may write to the memfd afterwards."""
+        """Remaps it privately, with the same address and contents. Nobody may write to the memfd afterwards."""
         self._map(self.address, fd, mmap.MAP_PRIVATE | _MAP_FIXED)

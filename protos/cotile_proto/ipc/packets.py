@@ -90,7 +90,7 @@ def sealed_size(fd: int) -> int:
 
 
 def send(sock: socket.socket, message: bytes, fd: int | None = None, flags: int = 0) -> None:
-    """The caller keeps `fd`."""
+    """Sends a message, with a descriptor that the caller keeps."""
     if fd is None and len(message) <= LONGEST_PACKET:
         sock.send(message, flags | NO_SIGNAL)
         return

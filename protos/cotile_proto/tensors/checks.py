@@ -21,7 +21,7 @@ def inner_type(text: str) -> tuple[str, str]:
 
 
 def check_type(what: str, expected: str, value: Any) -> None:
-    """A tensor is anything with a `dtype` and a `shape`."""
+    """Checks a value against the expected type. A tensor is anything with a `dtype` and a `shape`."""
     kind, inner = inner_type(expected)
     if kind == "optional":
         if value is not None:
@@ -42,7 +42,7 @@ def check_type(what: str, expected: str, value: Any) -> None:
 
 
 def check_inputs(contract: Contract, inputs: Mapping[str, Any], outputs: Sequence[str]) -> dict[str, Shape]:
-    """Returns the shapes of the tensors among the inputs."""
+    """Checks a run's inputs, and returns the shapes of the tensors among them."""
     contract.check_names(list(inputs), outputs)
     for name, value in inputs.items():
         check_type(f"input {name!r}", contract.inputs[name].type, value)
@@ -52,7 +52,7 @@ def check_inputs(contract: Contract, inputs: Mapping[str, Any], outputs: Sequenc
 
 
 def check_fit(name: str, shape: Shape, target: Any, dense: bool) -> None:
-    """A dense target may be larger than the output, which then fills its start."""
+    """Checks that an output fits its target. A dense target may be larger, and the output then fills its start."""
     if not dense and tuple(target.shape) != shape:
         raise InvalidArgument(
             f"output {name!r} has shape {list(shape)}, and its strided view {list(target.shape)}; they must be equal"
@@ -66,7 +66,7 @@ def check_fit(name: str, shape: Shape, target: Any, dense: bool) -> None:
 
 
 def check_stays(contract: Contract, outputs: Sequence[str], into: Sequence[str], keep: Sequence[str]) -> None:
-    """The outputs that are to stay on the device."""
+    """Checks the outputs that are to stay on the device."""
     for name in (*into, *keep):
         if name not in outputs:
             raise InvalidArgument(f"{name!r} is not among the outputs of this run: {listed(outputs)}")

@@ -134,7 +134,7 @@ def read_tensor(message: Tensor, arenas: Arenas) -> Array:
 
 
 def read_value(message: Value, tensor: Callable[[Tensor], Array]) -> Any:
-    """protobuf bounds the nesting."""
+    """Decodes a value, recursively. protobuf bounds the nesting."""
     match message.WhichOneof("kind"):
         case "tensor":
             return tensor(message.tensor)

@@ -81,7 +81,7 @@ class Contract:
                 raise InvalidArgument(f"the model has no output {name!r}; its outputs are {listed(self.outputs)}")
 
     def check_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
-        """Returns the size of each named dimension."""
+        """Checks the inputs' shapes, and returns the size of each named dimension."""
         sizes: dict[str, tuple[int, str]] = {}
         for name, shape in shapes.items():
             if (expected := self._declared.get(name)) is None:

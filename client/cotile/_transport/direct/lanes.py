@@ -233,7 +233,7 @@ class DirectWorker(WorkerConnection):
         return np.ndarray(shape, dtype, mapping.lend())
 
     def close(self) -> None:
-        """A lane in use is closed by its user, who meets the end of its socket."""
+        """Closes the idle lanes and spare arenas. A lane in use is closed by its user, at its end-of-file."""
         self._arenas.clear()
         while lane := self._idle_lane():
             lane.close()

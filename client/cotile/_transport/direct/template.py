@@ -29,7 +29,7 @@ def _is_numeric(value: object) -> bool:
 
 
 def template_key(spec: RunSpec, inputs: Mapping[str, Any]) -> Hashable:
-    """Equal for two runs that can use the same template. Raises AttributeError for what is no array."""
+    """Returns a key that is equal for runs that can share a template. Raises AttributeError for a non-array."""
     key: list[Any] = [spec]
     for name, array in inputs.items():
         key += (name, array.shape, array.dtype, type(array))
@@ -60,7 +60,7 @@ class ArenaLayout:
         self.size = self.input_bytes + output_bytes
 
     def value(self, message: Value, value: Any) -> None:
-        """Gives an input its place. The encoder calls this."""
+        """Assigns an input its region of shared memory, or hands it to the packer. The encoder calls this."""
         if not _is_numeric(value):
             self.packer.value(message, value)
             return

@@ -12,7 +12,7 @@ _CPU_SECONDS = 30
 
 
 class _OutOfTime(BaseException):
-    """Not an Exception, so that the handlers in the libraries below let it pass."""
+    """Ends an analysis at its time limit. It is no Exception, so the libraries' handlers let it pass."""
 
 
 def annotate(signature: Signature, model_path: Path) -> None:
@@ -40,7 +40,7 @@ def annotate(signature: Signature, model_path: Path) -> None:
 
 @contextmanager
 def _limited(seconds: float) -> Iterator[None]:
-    """Counts processor time, so that what is cached does not depend on how busy the host was."""
+    """Limits the block's processor time. With wall time, what is cached would depend on the host's load."""
 
     def interrupt(*_: object) -> None:
         raise _OutOfTime

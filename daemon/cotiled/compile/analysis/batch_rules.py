@@ -1,4 +1,4 @@
-"""For each operator that `rows` understands: what must hold, beyond its shapes, for rows to stay apart."""
+"""The operator rules of `batchability`: what must hold, beyond a node's shapes, for rows to stay apart."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ def _softmax(use: Use) -> bool:
 
 
 def _leading(use: Use) -> bool:
-    """A second output would be MaxPool's indices, which count through the batch, or training statistics."""
+    """The rule for a batch on the first axis. A second output, such as MaxPool's indices, would mix rows."""
     return use.axes == {0: 0} and use.rank > 1 and use.outputs == 1 and not use.attributes.get("training_mode")
 
 
@@ -79,7 +79,7 @@ def _recurrent(use: Use) -> bool:
 
 
 def _attention(use: Use) -> bool:
-    """A mask of a lower rank has no batch axis: its first is the heads' or the queries'."""
+    """The rule for attention. A mask below rank 4 has no batch axis: its first is the heads' or the queries'."""
     return {*use.axes.values()} == {0} and use.constants.keys() - use.axes.keys() <= {3} and use.ranks.get(3, 4) == 4
 
 

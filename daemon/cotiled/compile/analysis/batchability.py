@@ -45,7 +45,7 @@ def obstacle_in_ports(signature: Signature) -> str:
 
 
 def obstacle_in_graph(model: ModelProto, signature: Signature, inference: skeleton.Inference) -> str:
-    """`model` is a skeleton, with no obstacle in its ports."""
+    """Says what in the graph prevents batching, if anything. `model` is a skeleton, with no obstacle in its ports."""
     proof = _Proof(model, signature, inference)
     for port in signature.inputs:
         if not proof.carry(port.name):
@@ -79,7 +79,7 @@ class _Proof:
         self._sampled: dict[bytes, _Samples | None] = {}
 
     def _sample(self, formulas: list[Formula] | None) -> list[_Samples] | None:
-        """None unless all are known."""
+        """Evaluates the formulas at each probe. Returns None unless all are known."""
         found = []
         for formula in formulas or ():
             if (key := formula.SerializeToString()) not in self._sampled:

@@ -17,7 +17,7 @@ def check_values(options: CompileOptions) -> None:
 
 
 def check_compiled(options: CompileOptions, *, ship: bool) -> None:
-    """For a source that is a compiled result itself."""
+    """Refuses the options that do not apply to a source that is compiled already."""
     if ship:
         raise InvalidArgument("the model is compiled already; load it as it is, or compile its source")
     for field, _ in options.ListFields():

@@ -23,7 +23,7 @@ def copy(source: Path, names: Iterable[str], destination: Path) -> None:
 
 
 def link(source: Path, destination: Path) -> None:
-    """For scratch folders only. Links are hard, since runtimes refuse a symbolic one that leaves a folder."""
+    """Hard-links a file into a scratch folder. Runtimes refuse a symbolic link that leaves a folder."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(source, destination)
@@ -54,7 +54,7 @@ def restage(model: ModelFile, scratch: Path) -> ModelFile:
 
 
 def copy_model(model: ModelFile, destination: Path) -> str:
-    """Returns the main file's name there."""
+    """Copies a model's files to a folder, and returns the main file's name there."""
     main = free_name(MODEL if model.proto else "model.ort", model.files)
     copy(model.path.parent, model.files, destination)
     shutil.copyfile(model.path, destination / main)

@@ -37,7 +37,7 @@ class ModelFile:
 
     @classmethod
     def read(cls, path: Path, *, complete: bool = True) -> Self:
-        """Unless it is `complete`, the files that the model names may be absent."""
+        """Reads a model's file. Unless it is `complete`, the files that the model names may be absent."""
         proto = _parse(path)
         if proto is None:
             return cls(path, None, {}, {}, [])
@@ -140,7 +140,7 @@ def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """The main graph's initializers come first."""
+    """Yields every tensor of the model, the main graph's initializers first."""
     sparse: list[onnx.SparseTensorProto] = []
     for graph in _graphs(model):
         yield from graph.initializer
@@ -176,7 +176,7 @@ def _extent(tensor: onnx.TensorProto) -> tuple[str, int]:
 
 
 def _binaries(node: onnx.NodeProto) -> Iterator[str]:
-    """An embedded context is never looked at: its bytes are no text."""
+    """Yields the files that an EPContext node names. An embedded context is not read: its bytes are no text."""
     given = {attribute.name: attribute for attribute in node.attribute}
     if len(given) < len(node.attribute) or any(attribute.ref_attr_name for attribute in node.attribute):
         raise InvalidModel(f"EPContext node {node.name!r} has ambiguous attributes; compile the model again")

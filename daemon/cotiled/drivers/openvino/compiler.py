@@ -115,7 +115,7 @@ def _check_options(options: CompileOptions, target: Device) -> None:
 
 
 def _precision(ports: list[ValueInfoProto], options: CompileOptions, target: Device) -> str:
-    """Without a wish: f32, unless a device that is built for f16 gets a model whose ports are all f16."""
+    """Chooses the precision. The default is f32, or f16 if the device is built for it and all ports are f16."""
     able = library.core().get_property(target.selector["device"], "OPTIMIZATION_CAPABILITIES")
     offered = [name for name, capability in _CAPABILITIES.items() if capability in able]
     reals = {library.TYPE_NAMES[value.type.tensor_type.elem_type] for value in ports} & {"f64", *_CAPABILITIES}
@@ -154,7 +154,7 @@ def _extents(value: ValueInfoProto, options: CompileOptions, target: Device) -> 
 
 
 def _read(path: Path, extents: dict[str, list[_Extent]], ports: list[ValueInfoProto]) -> Any:
-    """Through the ONNX front end alone: left to choose, OpenVINO would try its other parsers on the file."""
+    """Reads the model with the ONNX front end only. Left to choose, OpenVINO would try its other parsers too."""
     ov = library.module()
     frontend = ov.frontend.FrontEndManager().load_by_framework("onnx")
     model = frontend.convert(frontend.load(str(path)))

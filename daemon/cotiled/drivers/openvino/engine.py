@@ -25,7 +25,7 @@ class _Port(NamedTuple):
 
 
 class OpenVinoEngine(Engine):
-    """`open_model(contended)` imports the model.
+    """A loaded OpenVINO model. `open_model(contended)` imports it.
 
     With `has_streams`, contended runs get a second import, with a stream for each core, when first needed.
     """
@@ -142,7 +142,7 @@ class _OpenVinoCall(Call):
 
 
 def _ports(ports: list[Any]) -> dict[str, _Port]:
-    """Outputs that are one tensor may each have the other's name too, and then either serves."""
+    """Indexes ports by name. Outputs that are one tensor may share their names, and then either serves."""
     kinds = {library.element_type(number): dtypes.TYPES[number] for number in library.TYPE_NAMES}
     return {name: _Port(i, kinds[port.element_type]) for i, port in enumerate(ports) for name in port.names}
 
@@ -161,7 +161,7 @@ def _tensor(array: Array) -> Any:
 
 
 def _array(tensor: Any, kind: dtypes.ElementType) -> Array:
-    """A copy, because the request writes to its own tensors again."""
+    """Copies a tensor to an array, because the request writes to its own tensors again."""
     shape = tuple(tensor.shape)
     data: Array = tensor.data.flatten().view(np.uint8)
     if kind.bits < 8:

@@ -44,7 +44,7 @@ _NOISE = re.compile(r"(?:Exception from|Check '.*' failed at) \S+:\d+:")
 
 @functools.cache
 def module() -> Any:
-    """Raises ImportError where OpenVINO is not installed."""
+    """Imports OpenVINO. Raises ImportError where it is not installed."""
     # Importing the model converter, as `import openvino` does, sends a telemetry event.
     sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
     import openvino

@@ -23,7 +23,7 @@ _CONTEXT_GONE = re.compile(r"DEVICE_LOST|device (?:was |is )?lost|illegal memory
 
 
 class OrtEngine(Engine):
-    """A session's threads are fixed, so contended runs get a second session, of one thread, when first needed.
+    """A loaded model. Thread counts are fixed, so contended runs get a second, one-thread session when first needed.
 
     `open_session(contended)` makes a session.
     """
@@ -81,7 +81,7 @@ class _OrtCall(Call):
         return results
 
     def _bind_and_run(self, contended: bool) -> bool:
-        """False if an output went elsewhere, as one does that is also an input or a constant."""
+        """Runs with bound outputs. False if one went elsewhere, as an output that is an input or a constant does."""
         session = self._engine.session(contended)
         binding, addresses = core.SessionIOBinding(session), []
         for bind, arrays in ((binding.bind_input, self._inputs), (binding.bind_output, self._outputs)):
@@ -117,7 +117,7 @@ class _OrtCall(Call):
         return [self._own(results[name]) for name in names]
 
     def _own(self, result: HostValue) -> HostValue:
-        """An output that is also an input comes back as the input's own memory."""
+        """Copies a result that shares an input's memory, as an output that is also an input does."""
         if isinstance(result, np.ndarray):
             for given in self._inputs.values():
                 if isinstance(given, np.ndarray) and np.may_share_memory(result, given):

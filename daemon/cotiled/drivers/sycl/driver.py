@@ -53,7 +53,7 @@ class _InOrderStream(Stream):
 
 
 class _OutOfOrderStream(Stream):
-    """A runtime may run even an out-of-order queue's work in turn, as the CPU's does, so each thread has its own."""
+    """A stream with a queue for each thread. A runtime may run even an out-of-order queue's work serially."""
 
     def __init__(self, context: Context) -> None:
         self._context = context

@@ -94,7 +94,7 @@ def _mask_entries(environment: Mapping[str, str]) -> list[tuple[int, ...]]:
 
 
 def _best_platform(found: Sequence[Found], kind: str) -> list[Found]:
-    """Each back-end and adapter shows the same hardware again, so only one platform's view counts."""
+    """Picks the one platform to list devices from: each back-end and adapter shows the same hardware again."""
     platforms: dict[int, list[Found]] = {}
     for each in found:
         if each.type == kind and each.backend in _BACKENDS:

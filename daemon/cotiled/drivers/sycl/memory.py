@@ -8,7 +8,7 @@ from cotiled.drivers.sycl.context import Context
 
 
 class DeviceMemory(Memory):
-    """Offsets and sizes are the caller's to check, and the host's arrays must be dense."""
+    """A USM block. The caller checks offsets and sizes, and the host's arrays must be dense."""
 
     def __init__(self, context: Context, size: int) -> None:
         self._context = context
@@ -43,7 +43,7 @@ class DeviceMemory(Memory):
 
 
 class CpuMemory(DeviceMemory):
-    """The CPU device runs transfers on the threads that kernels occupy, so the caller's thread does them."""
+    """A block of the CPU device. The caller's thread copies, since the device's own are busy with kernels."""
 
     def zero(self) -> None:
         ctypes.memset(self.address, 0, self.size)

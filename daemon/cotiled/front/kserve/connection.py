@@ -32,7 +32,7 @@ def _outcome(read: Reader[T], reply: Reply, fd: int | None) -> T:
 
 
 class WorkerConnection:
-    """Replies are read as they come, so a caller that does not read its own holds up nobody."""
+    """Sends runs to one worker. It reads replies as they come, so a slow caller holds up nobody."""
 
     def __init__(self, sock: socket.socket, credits: int) -> None:
         self._relay = Relay(sock, self._deliver)

@@ -14,7 +14,7 @@ _PLATFORM = "onnxruntime_onnx"
 
 
 def _datatype(port: Port) -> str:
-    """A type that the protocol lacks keeps onnxruntime's name."""
+    """The protocol's name for a port's type, or onnxruntime's where the protocol has none."""
     kind = dtypes.of_tensor_type(port.type)
     return NAMES.get(kind.number if kind else 0, port.type)
 
@@ -29,7 +29,7 @@ def _dims(port: Port) -> list[int]:
 
 
 class Descriptions:
-    """A method with a call's name answers that call."""
+    """Answers the metadata, readiness and statistics calls. Each has a method of its own name."""
 
     def __init__(self, lifecycle: Lifecycle, registry: Registry, quarantine: Quarantine) -> None:
         self._lifecycle, self._registry, self._quarantine = lifecycle, registry, quarantine

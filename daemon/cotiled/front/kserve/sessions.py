@@ -1,4 +1,4 @@
-"""The protocol has no sessions, so the front keeps one on each caller's behalf while it keeps calling."""
+"""Keeps a session on each caller's behalf while it keeps calling, since the protocol has none."""
 
 import asyncio
 import itertools
@@ -119,7 +119,7 @@ class Caller:
 
 @dataclass
 class Callers:
-    """Callers count as one if they have the same identity and host. A Unix socket tells no two apart."""
+    """The active callers, one for each identity, host and worker. A Unix socket tells no two hosts apart."""
 
     _settings: LiveSettings
     _sessions: Sessions

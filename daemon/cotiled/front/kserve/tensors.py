@@ -91,7 +91,7 @@ def to_inference(message: ModelInferRequest) -> Inference:
 
 
 def _check_parameters(message: ModelInferRequest) -> None:
-    """Refuses those that would change the answer. Clients send others freely, which mean nothing here."""
+    """Refuses the parameters that would change the answer. Clients send others freely, which mean nothing here."""
     if "sequence_id" in message.parameters:
         sequence = message.parameters["sequence_id"]
         if sequence.int64_param or sequence.uint64_param or sequence.string_param:

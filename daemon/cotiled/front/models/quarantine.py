@@ -1,4 +1,4 @@
-"""Sets aside a model that keeps crashing its worker."""
+"""Quarantines a model that keeps crashing its worker."""
 
 import time
 

@@ -58,7 +58,7 @@ class Results:
         return data
 
     def _read(self, key: str, name: str, offset: int) -> bytes:
-        """Unchecked: the client has each file's checksum."""
+        """Reads a chunk of a result's file, unverified: the client has each file's checksum."""
         try:
             with open(self._cache.blob_dir.root / key / "files" / name, "rb") as file:
                 file.seek(offset)

@@ -59,7 +59,7 @@ class StatusReporter:
     clients: Callable[[], Sequence[Client]]
 
     def status(self, viewer: Client | None = None) -> Status:
-        """A viewer who is no administrator is not told what other users' models and programs are."""
+        """Builds the status. A viewer who is no administrator is not told what other users' models and programs are."""
         sees_all = viewer is None or viewer.identity.is_administrator(self.settings.now)
         result = Status(pid=os.getpid(), version=__version__, policy=policy_of(self.settings.now), totals=self.totals)
         result.uptime_seconds = time.monotonic() - self.lifecycle.started
@@ -99,7 +99,7 @@ class StatusReporter:
                     shown.MergeFrom(ClientStatus(pid=client.identity.pid, uid=client.identity.uid, name=client.name))
 
     def _add_models(self, result: Status, restricted: Client | None) -> None:
-        """`restricted` is a viewer who sees only named models and its own."""
+        """Adds the models and programs. `restricted` is a viewer who sees only named models and its own."""
         pushed = {entry.id: entry for worker in self.placement.workers.values() for entry in worker.statistics.models}
         holders = [{handle.instance.id for handle in client.handles.all.values()} for client in self.clients()]
         for instance in self.instances.all.values():

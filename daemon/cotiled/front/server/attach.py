@@ -152,10 +152,10 @@ class CotileService:
                 session.uploads.close()
 
     async def ready(self) -> None:
-        """It is ready at once."""
+        """Returns at once: this service waits for nothing."""
 
     def close(self) -> None:
-        """The handlers refuse new work by themselves."""
+        """Does nothing: the handlers refuse new work by themselves."""
 
     async def end_streams(self) -> None:
         """Passes on the last replies of the workers, which have gone, and ends every Attach."""

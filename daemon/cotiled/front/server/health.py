@@ -35,7 +35,7 @@ class Health:
             self._set(services, True)
 
     def stop(self) -> None:
-        """For good. Each watcher is told, and its call ends."""
+        """Reports NOT_SERVING for good. Each watcher is told, and its call ends."""
         self._stopping = True
         self._set(self._serving, False)
 

@@ -26,7 +26,7 @@ _SLACK = 1 << 20
 
 
 class Relay:
-    """The last thing that `on_reply` gets is a DeviceLost without an id, unless the relay was closed."""
+    """Passes a worker's replies to `on_reply`. The last is a DeviceLost without an id, unless the relay was closed."""
 
     def __init__(self, sock: socket.socket, on_reply: OnReply) -> None:
         self._peer, self._on_reply = Peer(sock), on_reply
@@ -77,7 +77,7 @@ class Payloads:
         packets.write_at(fd, size, data)
 
     def take(self, request: int) -> int | None:
-        """The caller closes it."""
+        """Returns a request's sealed payload, if it has one. The caller closes it."""
         if request not in self._open:
             return None
         fd, size = self._open.pop(request)
@@ -96,7 +96,7 @@ class Payloads:
 
 
 async def send_in_chunks(write: Callable[[bytes], Awaitable[None]], message: bytes, fd: int | None) -> None:
-    """A reply as gRPC carries it."""
+    """Writes a reply to a gRPC stream, with its payload in chunks ahead of it."""
     if fd is not None:
         request = Reply.FromString(message).id
         for offset in range(0, os.fstat(fd).st_size, blobs.CHUNK_BYTES):

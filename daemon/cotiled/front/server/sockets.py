@@ -60,7 +60,7 @@ def claimed(settings: Settings) -> Iterator[None]:
 
 
 def open_up(settings: Settings) -> None:
-    """The sockets are born private, by the umask, and get their group before their mode."""
+    """Gives the sockets their group, and then their mode. Until then the umask keeps them private."""
     for path in _paths(settings):
         try:
             if settings.socket_group:

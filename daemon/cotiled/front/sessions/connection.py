@@ -20,7 +20,7 @@ _SLOW = ("load", "compile", "open_tile", "devices", "cache", "unload", "output_s
 
 
 class Connection:
-    """It opens a session, which lasts until `close`."""
+    """Serves one client's requests, in a session that it opens and that lasts until `close`."""
 
     def __init__(
         self, sessions: Sessions, handlers: Handlers, identity: Identity, transport: str, send: Send, on_tile: OnTile

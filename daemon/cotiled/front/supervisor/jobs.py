@@ -21,7 +21,7 @@ _BLOATED = 256 << 20
 
 
 def _memory(pid: int) -> int:
-    """Of a process and its own children, leaving out the files that they have mapped."""
+    """The resident memory of a process and its children, less the files that they have mapped."""
     size = 0
     with suppress(psutil.Error):
         process = psutil.Process(pid)
@@ -41,7 +41,7 @@ class Jobs:
         self.processes: set[ChildProcess] = set()
 
     async def run(self, user: str, command: Command, progress: Progress | None = None) -> Response:
-        """Cancelling this kills the job."""
+        """Runs a command in a compile process, and returns its response. Cancelling this kills the process."""
         compiling = command.WhichOneof("kind") in ("compile", "build")
         slots = self._compiles if compiling else self._lookups
         if slots.locked() and progress:

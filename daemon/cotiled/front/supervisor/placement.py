@@ -19,7 +19,7 @@ _ATTEMPTS = 3
 
 @dataclass(eq=False)
 class Attachment:
-    """A client's place on a tile."""
+    """A client's assignment to a worker."""
 
     #: What the worker is told of the client.
     admit: Admit

@@ -33,11 +33,11 @@ _DYING = 5.0
 
 
 class ProcessEnded(Exception):
-    """Says how: "was killed by SIGSEGV"."""
+    """A child process has ended. The message says how: "was killed by SIGSEGV"."""
 
 
 class ChildProcess:
-    """Spawned, never forked. It is killed with all that it started, and dies by itself with the front."""
+    """A child, spawned and never forked. It is killed with all that it started, and dies with the front."""
 
     def __init__(self, module: str, settings: Settings) -> None:
         #: Gets what the child says unasked.
@@ -81,7 +81,7 @@ class ChildProcess:
         self.ended = spawn(self._listen())
 
     async def call(self, command: Command, fd: int | None = None, progress: Progress | None = None) -> Response:
-        """Raises the child's error, or ChildEnded."""
+        """Sends a command, and returns its response. Raises the child's error, or ProcessEnded."""
         if self.ended.done():
             raise self._failure or ProcessEnded("has ended")
         command.id, answer = next(self._ids), asyncio.get_running_loop().create_future()
@@ -106,7 +106,7 @@ class ChildProcess:
                 os.killpg(self.pid, signal.SIGKILL)
 
     async def _listen(self) -> int:
-        """Returns the exit status."""
+        """Reads responses until the child ends, and returns its exit status."""
         with suppress(EOFError, Error, DecodeError):
             while True:
                 self._hear(Response.FromString((await self._peer.receive())[0]))
@@ -150,7 +150,7 @@ class ChildProcess:
 
 
 def _log_output(pipe: IO[bytes], pid: int, level: str) -> None:
-    """With no pipe transport: uvloop's closes its descriptor twice, and a thread may have reused it in between."""
+    """Logs what a child prints. uvloop's pipe transport is avoided: it closes its descriptor twice."""
     loop, fd = asyncio.get_running_loop(), pipe.fileno()
 
     def read() -> None:

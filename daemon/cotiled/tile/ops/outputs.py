@@ -47,7 +47,7 @@ class _Destination(NamedTuple):
 
 
 class OutputBinding:
-    """A repeated run finds its destinations, and its reply, ready."""
+    """Binds a run's outputs to their destinations. A repeated run reuses those, and the reply."""
 
     def __init__(self, plan: ShapePlan, to: Destinations, buffers: BufferTable, limit: int) -> None:
         self._plan, self._to, self._buffers, self._limit = plan, to, buffers, limit

@@ -14,7 +14,7 @@ _MOST_BUCKETS = 256
 
 
 class Padding:
-    """Raises InvalidArgument for buckets whose padding could not be undone."""
+    """A model's buckets. Raises InvalidArgument for those whose padding could not be undone."""
 
     def __init__(self, signature: Signature, serving: Serving, bounds: Mapping[str, Range]) -> None:
         self._declared = {port.name: declared(port) for port in signature.inputs}
@@ -67,7 +67,7 @@ class Padding:
             yield from self._padded_in(operand)
 
     def size(self, dim: str, size: int) -> int:
-        """Past the largest bucket, a batch is padded to whole pieces of that size, and any other is left."""
+        """The padded size. Past the largest bucket, a batch is padded to a multiple of it, and any other is left."""
         buckets = self.buckets[dim]
         beyond = -(-size // buckets[-1]) * buckets[-1] if dim == self.batch else size
         return next((bucket for bucket in buckets if bucket >= size), beyond)

@@ -24,7 +24,7 @@ _NO_REGION = np.empty(0, np.uint8)
 
 
 class PreparedRun:
-    """Making one touches no tensor's contents but strings; `feed` and `call` do."""
+    """A run that is ready to execute. Making one reads no tensor's contents but strings; `feed` and `call` do."""
 
     def __init__(
         self, run: Run, handle: ModelHandle, buffers: BufferTable, arenas: codec.Arenas, settings: Settings

@@ -49,7 +49,7 @@ class ModelHandle:
 
 
 class ShapePlan:
-    """It never changes, so it needs no lock."""
+    """The padding, output shapes and batch group for one set of input shapes. It never changes, so needs no lock."""
 
     def __init__(
         self, handle: ModelHandle, inputs: Mapping[str, Any], outputs: Sequence[str], settings: Settings

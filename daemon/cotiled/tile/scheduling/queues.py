@@ -1,4 +1,4 @@
-"""Queues. One piece decides the order and another when work is released; each only adds blockers."""
+"""Queues of tasks. A queue combines an order, in or out of order, with a gate, immediate or batched."""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ Unblock = Callable[[T], None]
 
 
 class Barrier:
-    """Calls `action` when all that it waits for has arrived, and its maker too."""
+    """Calls `action` once `arrive` has been called for each `expect`, and once more by its creator."""
 
     def __init__(self, action: Callable[[], object]) -> None:
         self._action, self._missing = action, 1
@@ -45,7 +45,7 @@ class OutOfOrder:
 
 
 class InOrder(OutOfOrder):
-    """All but the oldest task are blocked."""
+    """Runs tasks in order, by blocking all but the oldest."""
 
     def add(self, task: T, pending: OrderedDict[int, T]) -> None:
         task.blockers += bool(pending)
@@ -70,7 +70,7 @@ class Immediate:
 
 
 class Batched(Immediate):
-    """Work gathers here, in the worker, where any client's free can flush it."""
+    """Holds work back until a flush or a full batch. It does so in the worker, so any client's free can flush it."""
 
     def __init__(self, size: int = BATCH_SIZE) -> None:
         self._size = size

@@ -40,7 +40,7 @@ class Resource(Protocol):
 
 
 class Task:
-    """WAITING for its blockers, then READY in the scheduler, RUNNING, and ENDED. It can end from any state."""
+    """A unit of work: WAITING for its blockers, READY in the scheduler, RUNNING, ENDED. It can end from any state."""
 
     state = WAITING
     #: Its place in an in-order queue, a batched queue's gate, each unfinished event, a missing engine.

@@ -17,7 +17,7 @@ _BUFFER = packets.new_buffer()
 
 
 class Channel:
-    """While the peer leaves replies unread, its requests are left unread too, so neither piles up."""
+    """A socket to a client or the front. While the peer leaves replies unread, its requests are left unread too."""
 
     def __init__(
         self, sock: socket.socket, loop: EventLoop, limit: int, handle: Handler, closed: Callable[["Channel"], object]

@@ -10,7 +10,7 @@ from cotiled.tile.memory.handles import HandleTable
 
 
 class Message:
-    """Raises DecodeError for bytes that are no request. The descriptor stays the channel's."""
+    """A parsed request. Raises DecodeError for bytes that are no request. The descriptor stays the channel's."""
 
     _payload: Bytes | None = None
     #: The arenas that `memory` has given out.

@@ -23,7 +23,7 @@ _INTEGERS = (ir.DataType.INT64, ir.DataType.INT32)
 
 
 def infer(model: ModelProto, signature: Signature) -> skeleton.Inference:
-    """`model` is a skeleton."""
+    """Infers the shapes of a skeleton model's values symbolically."""
     registry.collect()
     sizes = Sizes(skeleton.symbols(signature))
     walker = _Walker(sizes, skeleton.opsets(model))

@@ -38,7 +38,7 @@ _ENDLESS = 2**31 - 1
 
 
 def correct(sizes: Sizes, node: NodeProto, inputs: Inputs, outputs: list[Value]) -> list[Value]:
-    """`outputs` are the library's answer."""
+    """Returns a node's outputs, corrected. `outputs` are the library's answer."""
     op, given = node.op_type, [value for value in inputs if value]
     if node.domain:
         return outputs
@@ -122,7 +122,7 @@ def _fill(sizes: Sizes, attributes: dict[str, Any], inputs: Inputs, outputs: lis
 
 
 def _squeeze(_: Sizes, attributes: dict[str, Any], inputs: Inputs, outputs: list[Value]) -> list[Value]:
-    """With no axes named, the rank depends on which sizes are 1."""
+    """Corrects Squeeze. With no axes named, the rank depends on which sizes are 1."""
     data, axes = inputs[0] or Value(), _at(inputs, 1)
     if attributes.get("axes") or (axes and axes.elements):
         return outputs
@@ -216,7 +216,7 @@ def _deconvolve(sizes: Sizes, attributes: dict[str, Any], _: Inputs, outputs: li
 
 
 def _resize(sizes: Sizes, attributes: dict[str, Any], inputs: Inputs, outputs: list[Value]) -> list[Value]:
-    """A scale is applied in float32, which is exact only for a short binary fraction."""
+    """Corrects Resize. A scale is applied in float32, which is exact only for a short binary fraction."""
     scales = _at(inputs, 2) or _at(inputs, 1)
     factors = scales.constant.numpy().flat if scales and scales.constant else attributes.get("scales", ())
     exact = all((float(factor) * 64).is_integer() for factor in factors)

@@ -37,7 +37,7 @@ class Sizes:
         return self.read(f"unknown{self._unknowns}")
 
     def read(self, dim: int | str | ir.SymbolicDim | None) -> Size:
-        """No text of the model's reaches the parser: all symbols are ours or the library's."""
+        """Parses the library's dimension. All symbols are ours or the library's, so no model text is parsed."""
         if isinstance(dim, int):
             return sympy.Integer(dim)
         text = dim.value if isinstance(dim, ir.SymbolicDim) else dim
@@ -52,7 +52,7 @@ class Sizes:
         return self._by_text[text]
 
     def write(self, size: Size) -> int | ir.SymbolicDim:
-        """The library takes no size to be 0, and would simplify Min(1, n) away: it gets an alias."""
+        """Converts a size for the library. Min and Max get an alias, or it would simplify Min(1, n) away."""
         if size.is_Integer:
             return int(size)
         if size not in self._dims:
@@ -92,7 +92,7 @@ class Sizes:
         return self._formulas[size]
 
     def _convert(self, size: Size, room: int) -> Formula:
-        """Raises ValueError for what depends on the data, is no whole number, or is nested too deeply."""
+        """Makes a Formula. Raises ValueError for what depends on the data, is no whole number, or nests too deeply."""
 
         def fold(operator: Formula.Operator.ValueType, operands: Iterable[Size]) -> Formula:
             converted = [self._convert(operand, room - 1) for operand in operands]

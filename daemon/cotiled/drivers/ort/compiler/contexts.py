@@ -84,7 +84,7 @@ def _checked(path: Path, sessions: Sessions) -> ModelFile:
 
 
 def _attach_weights(model: ModelFile, result: ModelFile) -> None:
-    """Only the context's binary knows that it reads these, so the graph lists them for the next load."""
+    """Copies the weights beside a result, and lists them in its graph: otherwise only the binary names them."""
     if clash := [name for name in model.weights if (result.path.parent / name).exists()]:
         raise Unsupported(f"the model's weights are called {clash[0]!r}, as a result is; rename them")
     folders.copy(model.path.parent, model.weights, result.path.parent)

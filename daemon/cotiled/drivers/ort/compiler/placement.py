@@ -23,7 +23,7 @@ def of_session(session: Any) -> Nodes:
 
 
 def of_result(provider: str, source: ModelFile, result: ModelFile) -> Nodes:
-    """For a compile without a session: a context took what lay between its outputs and the nodes left."""
+    """Infers the placement without a session: a context took what lay between its outputs and the nodes left."""
     assert source.proto and result.proto
     left = [node for node in result.proto.graph.node if node.op_type != "EPContext"]
     made_outside = {name for node in left for name in node.output}

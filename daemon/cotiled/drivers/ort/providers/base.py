@@ -18,7 +18,7 @@ def short_name(provider: str) -> str:
 
 
 class Provider:
-    """As it stands, the CPU provider."""
+    """The base class of providers. Its defaults describe the CPU provider."""
 
     #: The provider options that a client may set.
     allows: Mapping[str, allowed.Kind] = MappingProxyType({})

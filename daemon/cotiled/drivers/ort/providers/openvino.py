@@ -113,7 +113,7 @@ def _section(text: str, device: str) -> dict[str, str]:
 
 
 def bounded_shapes(inputs: Sequence[Port], bounds: Mapping[str, Range], least: int) -> str:
-    """As `reshape_input` takes them. Every range starts at `least`: sizes below a lower bound are served."""
+    """Formats the bounds for `reshape_input`. Every range starts at `least`: sizes below a lower bound are served."""
 
     def spell(dim: Port.Dimension) -> str:
         if dim.name in bounds:

@@ -62,11 +62,11 @@ class Plugin(Provider):
         return self.named([one for one in ours if (one.device.metadata.get("is_virtual") == "1") == virtual])
 
     def _registration(self, virtual: bool) -> str:
-        """The provider's own name: under another, QNN's contexts do not load again."""
+        """The name to register under. It is the provider's own: under another, QNN's contexts do not load again."""
         return f"{self.name}.virtual" if virtual else self.name
 
     def _register(self, virtual: bool) -> bool:
-        """False if it was registered already, by whomever."""
+        """Registers the library with onnxruntime. Returns False if anyone has done so already."""
         if self._registration(virtual) in _in_use:
             return False
         try:

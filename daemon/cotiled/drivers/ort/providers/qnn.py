@@ -63,7 +63,7 @@ class Qnn(Plugin):
         return {"f16", "bf16"}
 
     def precision(self, device: Device, options: CompileOptions) -> str:
-        """A real HTP has no 32-bit floats. Only the emulator of no particular chip does."""
+        """The precision that it computes in. Only the emulator of no particular chip has 32-bit floats."""
         chosen = self.options(device, options, None)
         if chosen.get("htp_bf16_enable") == "1":
             return "bf16"
@@ -73,7 +73,7 @@ class Qnn(Plugin):
         return False
 
     def cannot_load_shared(self, device: Device) -> str:
-        """It refuses some, and crashes on the others."""
+        """Rules out shared contexts on the emulator, which refuses some and crashes on the others."""
         if device.vendor_id:
             return ""
         return "a shared context runs on a real HTP only; for QNN's emulator, compile each model or shape alone"
@@ -96,7 +96,7 @@ class Qnn(Plugin):
         return str(backend) if backend.exists() else backend.name
 
     def why_no_nodes(self, device: Device) -> str:
-        """A backend that does not start shows in no other way."""
+        """Explains why it took no nodes. A backend that does not start shows in no other way."""
         try:
             ctypes.CDLL(self._backend())
         except OSError as error:
@@ -114,7 +114,7 @@ class Qnn(Plugin):
 
 
 def _aim(chosen: dict[str, str]) -> None:
-    """The library keeps the hardware last named for as long as the process lives, even once unregistered."""
+    """Notes the hardware that a compile names, or refuses: the library keeps the last for the life of the process."""
     named = {key for key in ("htp_arch", "soc_model") if chosen.get(key, "0") != "0"}
     if "soc_model" not in named and _aimed_by - named:
         raise CompileError("QNN's compiler is still set to the hardware of an earlier compile; try again")
