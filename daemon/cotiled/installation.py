@@ -8,8 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import cotile_proto
+from cotiled import drivers
 
-_TELLING = re.compile(r"(onnxruntime\w*|onnx|openvino|dpctl|llvmlite|intel_opencl_rt|protobuf|numpy)-(.+)\.dist-info")
+_PACKAGES = (
+    *(r"onnxruntime\w*", "onnx", "llvmlite", "intel_opencl_rt", "protobuf", "numpy"),
+    *(extra.package for name in drivers.NAMES for extra in drivers.spec(name).extras.values()),
+)
+_TELLING = re.compile(rf"({'|'.join(_PACKAGES)})-(.+)\.dist-info")
 
 
 def versions() -> dict[str, str]:

@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import threading
+import tracemalloc
 from contextlib import asynccontextmanager
 from functools import wraps
 from importlib.util import find_spec
@@ -61,6 +62,56 @@ async def test_a_thousand_tasks_get_their_own_results_with_no_thread_each(daemon
 
         await asyncio.gather(*map(one, range(1000)))
         assert max(threads) < before + 16
+
+
+@on_a_loop
+async def test_a_burst_of_large_runs_shares_a_few_arenas(start):
+    async with loaded(start("--max-client-memory", "128MiB"), "direct", models.add()) as (_, model):
+        x = np.ones(1 << 19, np.float32)
+
+        async def one():
+            return (await model.run({"x": x}))["y"][-1]
+
+        assert await asyncio.gather(*(one() for _ in range(100))) == [2] * 100
+
+
+@on_a_loop
+async def test_tasks_that_wait_their_turn_hold_no_copy_of_their_inputs(start):
+    async with loaded(start("--max-client-queued", "4"), "grpc", models.add()) as (client, model):
+        x, queue = np.ones(1 << 16, np.float32), await client.queue()
+        buffer = await client.alloc(x.shape)
+
+        async def run():
+            await model.run({"x": x})
+
+        tracemalloc.start()
+        try:
+            for work in (run, lambda: queue.run(model, {"x": x}, {"y": buffer}), lambda: buffer.write(x)):
+                await asyncio.gather(*(work() for _ in range(200)))
+            assert tracemalloc.get_traced_memory()[1] < 50 * x.nbytes
+        finally:
+            tracemalloc.stop()
+
+
+def test_a_stopped_loop_holds_up_no_other(start):
+    daemon = start("--max-client-queued", "1")
+
+    async def leave_a_task_waiting():
+        client = await cotile.aio.connect(daemon.address)
+        model, queue = await client.load(models.COUNT), await client.queue()
+        event = await queue.run(model, models.count(models.FOREVER))
+        waiting = asyncio.create_task(queue.run(model, models.count(1)))
+        await asyncio.sleep(0)
+        return client, event, waiting
+
+    async def use(client, event):
+        await event.cancel()
+        return await asyncio.wait_for(client.alloc(4), 30)
+
+    with asyncio.Runner() as first:
+        client, event, waiting = first.run(leave_a_task_waiting())
+        assert asyncio.run(use(client, event)).shape == (4,)
+        assert not waiting.done()
 
 
 @on_a_loop

@@ -104,3 +104,16 @@ def test_inputs_are_padded_with_their_pad_values_and_outputs_cut_back(daemon_wit
 def test_padding_that_could_not_be_undone_is_refused(daemon_with, graph, words):
     with daemon_with().connect() as client, pytest.raises(cotile.InvalidArgument, match=words):
         client.load(models.parse(f"g {graph}"), buckets={"past": [4]})
+
+
+def test_a_run_that_fails_again_and_again_keeps_nothing(start):
+    daemon = start()
+    two = models.parse("g (float[n] a, int32[n] b) => (float[n] y) { f = Cast<to=1>(b) y = Add(a, f) }")
+    with daemon.connect() as client:
+        model = client.load(two, buckets={"n": [1 << 18]}, pad_values={"a": 1, "b": 0.5})
+        worker = psutil.Process(daemon.worker())
+        before = worker.memory_info().rss
+        for _ in range(200):
+            with pytest.raises(cotile.InvalidArgument, match="is no int32"):
+                model.run({"a": np.ones(3, np.float32), "b": np.ones(3, np.int32)})
+        assert worker.memory_info().rss - before < 50 << 20

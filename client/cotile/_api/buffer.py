@@ -96,6 +96,7 @@ class BufferBase(DeviceTensor):
 
     async def _read(self, waiter: Waiter) -> codec.Array:
         request, worker = Request(), self._allocation.worker
+        await worker.calls.wait_for_credit(waiter)
         self._describe(request.read.source, worker)
         pending = await worker.calls.submit(request.SerializeToString(), None, waiter)
         return decode_tensor((await pending.result(waiter)).outputs.values[0].tensor, pending.tensors)
@@ -106,6 +107,7 @@ class BufferBase(DeviceTensor):
         except (TypeError, ValueError, OverflowError) as error:
             raise InvalidArgument(f"the data cannot be made {self.dtype}: {error}") from None
         request, worker = Request(), self._allocation.worker
+        await worker.calls.wait_for_credit(waiter)
         self._describe(request.write.target, worker)
         packer = worker.packer()
         packer.tensor(request.write.data, array.astype(array.dtype.newbyteorder("="), copy=False))

@@ -155,6 +155,7 @@ class ClientBase:
         async def attempt() -> T:
             _, worker = await self._connection.worker(waiter)
             if request.HasField("allocate"):  # It may wait on the tile, and so takes a credit.
+                await worker.calls.wait_for_credit(waiter)
                 pending = await worker.calls.submit(request.SerializeToString(), None, waiter)
             else:
                 pending = worker.calls.start(request)

@@ -32,7 +32,7 @@ async def wait_for(work: Sequence[Pending], flush: Callable[[], object], waiter:
 class EventBase:
     """What the plain and the asyncio event share."""
 
-    _results: Any = None
+    _results: dict[str, Any] | None = None
 
     def __init__(
         self, pending: Pending, flush: Callable[[], object], owner: object, decode: Callable[[], Any] = dict
@@ -50,7 +50,7 @@ class EventBase:
             raised.add(self._pending)
             self._pending.outcome()
 
-    async def _result(self, waiter: Waiter) -> Any:
+    async def _result(self, waiter: Waiter) -> dict[str, Any]:
         await self._wait(waiter)
         return self._decode_once()
 
@@ -65,7 +65,7 @@ class EventBase:
                 return bool(answer.outcome().handle.handle)
         return False
 
-    def _decode_once(self) -> Any:
+    def _decode_once(self) -> dict[str, Any]:
         with self._pending.calls.reading:
             if self._results is None:
                 self._results, self._decode = self._decode(), dict
@@ -79,7 +79,7 @@ class Event(EventBase):
         """Flushes its queue, waits, and raises what it failed with. After a Timeout the work goes on."""
         finish(self._wait(Waiter(timeout)))
 
-    def result(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: float | None = None) -> dict[str, Any]:
         """Waits, and returns the outputs by name. Those on the device are Buffers of their real shape."""
         return finish(self._result(Waiter(timeout)))
 

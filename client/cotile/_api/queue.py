@@ -73,6 +73,7 @@ class QueueBase(Generic[E]):
             raise InvalidArgument("the model is not one that this queue's client loaded")
         if model._handle.worker is not worker:
             await self._restore(model._handle, waiter)
+        await worker.calls.wait_for_credit(waiter)
         spec = RunSpec(model._handle.info, names(outputs), names(keep), self._buffer_type)
         spec, packer = spec._replace(timeout=Deadline(timeout).timeout), worker.packer()
         request = encode_run(worker, spec, inputs, packer, targets).request
@@ -102,6 +103,7 @@ class QueueBase(Generic[E]):
             await self._restore(kernel._handle, waiter)
         if not isinstance(arguments, (list, tuple)):
             raise InvalidArgument(f"a kernel's arguments are a list, not a {type(arguments).__name__}")
+        await worker.calls.wait_for_credit(waiter)
         key = (
             kernel._handle.number,
             kernel.name,

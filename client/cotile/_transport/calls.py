@@ -102,17 +102,22 @@ class Calls:
             limit = format_size(self.max_message)
             raise LimitExceeded(f"a message of {format_size(size)} exceeds max_message ({limit})")
 
+    async def wait_for_credit(self, waiter: Waiter) -> None:
+        """Waits in turn until work may be submitted. Encoding comes after, so that those who wait hold no copies."""
+        if self._credit.waiting or len(self._pending) >= self.credits:
+            await self._credit.take(self._has_credit, waiter)
+
+    async def _has_credit(self) -> bool | None:
+        if len(self._pending) < self.credits:
+            return True
+        self._wire.post(_FLUSH_ALL)  # Work that a batched queue has gathered might hold every credit.
+        return None
+
     async def submit(self, body: bytes, payload: Payload, waiter: Waiter) -> Pending:
-        """Sends work. The caller waits first if the client has used up its credits."""
-        if not self._credit.waiting and (pending := self._start(body, payload, self.credits)):
-            return pending
-
-        def attempt() -> Pending | None:
-            if not (pending := self._start(body, payload, self.credits)):
-                self._wire.post(_FLUSH_ALL)  # Work that a batched queue has gathered might hold every credit.
-            return pending
-
-        return await self._credit.take(attempt, waiter)
+        """Sends work after `wait_for_credit`. It waits again if another thread has taken the credit since."""
+        while not (pending := self._start(body, payload, self.credits)):
+            await self.wait_for_credit(waiter)
+        return pending
 
     def start(self, request: Request, payload: Payload = None, **fields: Any) -> Pending:
         """Sends a request that needs no credit. `fields` are set on the Pending before any reply can come."""

@@ -8,7 +8,7 @@ The waiters here block the thread, so the coroutine never suspends, and `finish`
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
@@ -67,6 +67,10 @@ class Pollable(Protocol):
 class Waiter(Deadline):
     """Waits for one call of the SDK by blocking its thread, and raises when the call's time is up."""
 
+    def loop(self) -> Hashable:
+        """The event loop that the call waits on, or None."""
+        return None
+
     async def until(self, signal: Signal) -> None:
         if not signal.done:
             lock = threading.Lock()
@@ -116,27 +120,47 @@ class StoppableWaiter(Waiter):
             self.check()
 
 
+class _WakeUp(Signal):
+    """A signal that calls its listener at every `set`, so that Ctrl-C in one of them loses nothing."""
+
+    def set(self) -> None:
+        self.done = True
+        for listener in tuple(self._listeners):
+            with suppress(RuntimeError):  # The waiter's lock is released already.
+                listener()
+
+
 class WaitList:
-    """Threads and tasks that wait for a share of something scarce. They are served in their order of arrival."""
+    """Threads and tasks that wait for a share of something scarce, in their order of arrival.
+
+    Each event loop has an order of its own, because a loop that has stopped must not hold up the others.
+    """
 
     def __init__(self) -> None:
-        #: For each, a list of the one signal that wakes it next.
-        self.waiting: deque[list[Signal]] = deque()
+        #: Each place in the list holds the one signal that wakes it next.
+        self._places: dict[Hashable, deque[list[Signal]]] = {None: deque()}
+        self.waiting: set[int] = set()
 
-    async def take(self, attempt: Callable[[], T | None], waiter: Waiter) -> T:
-        """Returns what `attempt` gives once that is not None."""
-        place = [Signal()]
+    async def take(self, attempt: Callable[[], Awaitable[T | None]], waiter: Waiter) -> T:
+        """Returns what `attempt` gives once that is not None. Only the first in the list makes attempts."""
+        place: list[Signal] = [_WakeUp()]
+        places = self._places.setdefault(loop := waiter.loop(), deque())
         try:
-            self.waiting.append(place)
-            while self.waiting[0] is not place or (taken := attempt()) is None:
+            places.append(place)
+            self.waiting.add(id(place))
+            while places[0] is not place or (taken := await attempt()) is None:
                 await waiter.until(place[0])
-                place[0] = Signal()
+                place[0] = _WakeUp()
             return taken
         finally:
-            self.waiting.remove(place)
+            places.remove(place)
+            self.waiting.discard(id(place))
+            if loop and not places:
+                del self._places[loop]
             self.wake()
 
     def wake(self) -> None:
         """Lets the first in the list try again."""
-        with suppress(IndexError):
-            self.waiting[0][0].set()
+        for places in tuple(self._places.values()):
+            with suppress(IndexError):
+                places[0][0].set()

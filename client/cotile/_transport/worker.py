@@ -18,6 +18,8 @@ from cotile_proto.v1.tile_pb2 import Flush, Free
 from cotile_proto.v1.values_pb2 import Tensor
 
 WORKER_GONE = "the device's worker was lost, and with it what lived on the device"
+#: Plain runs in flight at once. Further callers wait.
+MOST_RUNS = 64
 
 
 class ModelInfo:

@@ -67,7 +67,7 @@ class Event(EventBase):
         """Waits for the work, and raises its failure. After a Timeout it goes on; cancelling the task cancels it."""
         await self._wait(LoopWaiter(timeout))
 
-    async def result(self, timeout: float | None = None) -> Any:
+    async def result(self, timeout: float | None = None) -> dict[str, Any]:
         return await self._result(LoopWaiter(timeout))
 
     async def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -76,7 +76,7 @@ class Event(EventBase):
     async def cancel(self) -> bool:
         return await self._cancel(UNTIMED)
 
-    def __await__(self) -> Generator[Any, None, Any]:
+    def __await__(self) -> Generator[Any, None, dict[str, Any]]:
         return self.result().__await__()
 
 

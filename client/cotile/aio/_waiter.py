@@ -18,6 +18,9 @@ _shared: dict[tuple[asyncio.AbstractEventLoop, Hashable], asyncio.Task[Any]] = {
 
 
 class LoopWaiter(Waiter):
+    def loop(self) -> Hashable:
+        return asyncio.get_running_loop()
+
     async def until(self, signal: Signal) -> None:
         if not signal.done:
             loop = asyncio.get_running_loop()

@@ -12,6 +12,7 @@ import socket
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -23,7 +24,7 @@ from cotile._transport.direct.socket import read_payload
 from cotile._transport.direct.template import ArenaLayout, RequestTemplate, template_key
 from cotile._transport.encoding import decode_outputs
 from cotile._transport.waiting import FOREVER, Waiter, WaitList
-from cotile._transport.worker import WORKER_GONE, RunSpec, WorkerConnection
+from cotile._transport.worker import MOST_RUNS, WORKER_GONE, RunSpec, WorkerConnection
 from cotile_proto.errors import DeviceLost, Error, from_failure
 from cotile_proto.ipc import packets
 from cotile_proto.tensors import codec, dtypes
@@ -32,8 +33,6 @@ from cotile_proto.v1.model_pb2 import Device
 from cotile_proto.v1.service_pb2 import Reply, Request, Welcome
 from cotile_proto.v1.tile_pb2 import OpenLane
 
-#: Runs in flight at once. Further callers wait for a lane.
-_MOST_LANES = 64
 #: Tensors up to this size travel in the request itself, when no arena holds them.
 _INLINE = 32 << 10
 #: Results from this size are handed over where they lie.
@@ -44,28 +43,20 @@ _STREAK, _SPIN = 4, 0.00015
 
 
 class Lane:
-    """A socket to the worker for one run at a time. Its maker calls `connect` before anything else."""
+    """A socket to the worker for one run at a time."""
 
-    socket: socket.socket
-
-    def __init__(self, worker: WorkerConnection, arenas: ArenaPool) -> None:
-        self._worker, self._arenas = worker, arenas
+    def __init__(self, worker: WorkerConnection, arenas: ArenaPool, sock: socket.socket) -> None:
+        self._worker, self._arenas, self.socket = worker, arenas, sock
+        self._poller, self._buffer = select.poll(), packets.new_buffer()
+        self._poller.register(sock, select.POLLIN)
         self.arena: Arena | None = None
-        self.connected = False
-        #: Whether it is connected, and the worker owes it no answer.
-        self.reusable = False
+        #: Whether the worker owes it no answer.
+        self.reusable = True
         self._sent = 0.0
         #: Whether that answer is likely to come sooner than a sleeping thread wakes.
         self._hurry = False
-
-    async def connect(self, waiter: Waiter) -> None:
-        pending = self._worker.calls.start(Request(open_lane=OpenLane()), takes_socket=True)
-        await pending.result(waiter)
-        self.socket, self._poller, self._buffer = pending.payload, select.poll(), packets.new_buffer()
-        self._poller.register(self.socket, select.POLLIN)
         # A socket that gevent has patched waits by yielding, and must not be polled in a loop.
-        self._spin = _SPIN if type(self.socket).__module__ == "socket" else 0.0
-        self.connected = self.reusable = True
+        self._spin = _SPIN if type(sock).__module__ == "socket" else 0.0
 
     def repeat(self, spec: RunSpec, inputs: Mapping[str, Any]) -> RequestTemplate | None:
         """Sends the run if it is like the arena's last, and returns its template."""
@@ -179,8 +170,7 @@ class Lane:
         return copy.copy(calls.lost or DeviceLost(WORKER_GONE))
 
     def close(self) -> None:
-        if self.connected:
-            self.socket.close()
+        self.socket.close()
         self.arena = None  # The worker may still be writing there.
 
 
@@ -198,10 +188,8 @@ class DirectWorker(WorkerConnection):
             lane = None if self._callers.waiting else self._idle.pop()
         except IndexError:
             lane = None
-        lane = lane or await self._callers.take(self._any_lane, waiter)
+        lane = lane or await self._callers.take(partial(self._any_lane, waiter), waiter)
         try:
-            if not lane.connected:
-                await lane.connect(waiter)
             template = lane.repeat(spec, inputs) or await lane.send(spec, inputs, waiter)
             if waiter is FOREVER:  # Receiving blocks by itself, which saves a system call.
                 lane.spin()
@@ -223,9 +211,12 @@ class DirectWorker(WorkerConnection):
         except IndexError:
             return None
 
-    def _any_lane(self) -> Lane | None:
-        if not (lane := self._idle_lane()) and len(self._lanes) < _MOST_LANES:
-            self._lanes.add(lane := Lane(self, self._arenas))
+    async def _any_lane(self, waiter: Waiter) -> Lane | None:
+        """Lanes open one at a time, so that a burst of short runs shares a few, and their arenas."""
+        if not (lane := self._idle_lane()) and len(self._lanes) < MOST_RUNS:
+            pending = self.calls.start(Request(open_lane=OpenLane()), takes_socket=True)
+            await pending.result(waiter)
+            self._lanes.add(lane := Lane(self, self._arenas, pending.payload))
         return lane
 
     async def empty(self, shape: Shape, dtype: np.dtype[Any], waiter: Waiter) -> codec.Array:
@@ -241,9 +232,8 @@ class DirectWorker(WorkerConnection):
     def disown(self) -> None:
         """Closes a forked child's copies of the lanes."""
         for lane in self._lanes:
-            if lane.connected:
-                with suppress(OSError):
-                    os.close(lane.socket.detach())
+            with suppress(OSError):
+                os.close(lane.socket.detach())
             lane.close()
         self._idle.clear()
         self._arenas.clear()

@@ -3,23 +3,25 @@
 import ipaddress
 import queue
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import grpc
 import numpy as np
 
-from cotile._transport.calls import Calls, Payload
+from cotile._transport.calls import Calls, Payload, Pending
 from cotile._transport.encoding import decode_outputs, encode_run
 from cotile._transport.grpc import fork
 from cotile._transport.link import DAEMON_GONE, Link, Notices
-from cotile._transport.waiting import Waiter
-from cotile._transport.worker import WORKER_GONE, RunSpec, WorkerConnection
+from cotile._transport.waiting import Waiter, WaitList
+from cotile._transport.worker import MOST_RUNS, WORKER_GONE, RunSpec, WorkerConnection
 from cotile_proto import blobs
 from cotile_proto.errors import DeviceLost, Error, InvalidArgument, Unavailable, from_failure
 from cotile_proto.ipc import packets
 from cotile_proto.tensors import codec
-from cotile_proto.v1.service_pb2 import Chunk, OpenTile, Reply, Request, TileOpened
+from cotile_proto.v1.model_pb2 import Device
+from cotile_proto.v1.service_pb2 import Chunk, OpenTile, Reply, Request, TileOpened, Welcome
 
 #: Tensors up to this size travel in the request itself, and larger ones in chunks ahead of it.
 _INLINE = 1 << 20
@@ -123,7 +125,7 @@ class GrpcLink(Link):
         if reply.HasField("chunk"):
             payloads.setdefault(reply.id, bytearray()).extend(reply.chunk.data)
         elif reply.HasField("tile"):  # Made here, so that a notice of its loss cannot come before it.
-            self.worker = GrpcWorker(Calls(self, self._ids), reply.tile.device, self.welcome, _INLINE)
+            self.worker = GrpcWorker(Calls(self, self._ids), reply.tile.device, self.welcome)
             self.calls.deliver(reply)
         elif reply.id:
             if reply.HasField("welcome"):
@@ -150,8 +152,26 @@ class GrpcLink(Link):
 class GrpcWorker(WorkerConnection):
     """Carries plain runs as ordinary requests, with their tensors inside."""
 
+    def __init__(self, calls: Calls, device: Device, welcome: Welcome) -> None:
+        super().__init__(calls, device, welcome, _INLINE)
+        self._runs: set[Pending] = set()
+        self._callers = WaitList()
+
     async def run(self, spec: RunSpec, inputs: Mapping[str, Any], waiter: Waiter) -> dict[str, Any]:
+        pending = await self._callers.take(partial(self._submit, spec, inputs, waiter), waiter)
+        return await pending.adopt(waiter, lambda done: decode_outputs(self, spec, done.reply, done.tensors))
+
+    async def _submit(self, spec: RunSpec, inputs: Mapping[str, Any], waiter: Waiter) -> Pending | None:
+        if len(self._runs) >= MOST_RUNS:
+            return None
+        await self.calls.wait_for_credit(waiter)
         packer = self.packer()
         request = encode_run(self, spec, inputs, packer).request
-        pending = await self.calls.submit(request.SerializeToString(), packer, waiter)
-        return await pending.adopt(waiter, lambda done: decode_outputs(self, spec, done.reply, done.tensors))
+        self._runs.add(pending := await self.calls.submit(request.SerializeToString(), packer, waiter))
+        pending.when_done(partial(self._ended, pending))
+        return pending
+
+    def _ended(self, pending: Pending) -> None:
+        self._runs.discard(pending)
+        if self._callers.waiting:
+            self._callers.wake()

@@ -38,6 +38,7 @@ class InputBinding:
     def refresh(self) -> dict[str, HostValue]:
         """Brings the copies up to date, and returns the feeds."""
         if self._feeds is None:
+            self.copies.clear()  # An earlier attempt may have failed part way.
             self._feeds = {name: self._feed(name, given) for name, given in self._inputs.items()}
         for copy, source in self.copies:
             copy[...] = source

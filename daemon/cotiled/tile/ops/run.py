@@ -7,6 +7,7 @@ from typing import Self
 from cotile_proto.errors import Cancelled, Error, RunFailed
 from cotile_proto.ipc import packets
 from cotiled.drivers.base import Engine, HostValue
+from cotiled.logs import log
 from cotiled.tile.ops import batching
 from cotiled.tile.ops.outputs import Answer
 from cotiled.tile.ops.prepared import PreparedRun
@@ -40,6 +41,7 @@ class RunTask(Task):
     def wait(self, resume: Resume) -> None:
         model, plan = self._model, self.prepared.plan
         if not model.is_wanted(plan.variant) and (warning := model.note_shape_churn(plan.sizes)):
+            log.warning(warning, model=model.id)
             self._warn(warning)
         model.want(plan.variant, partial(self._engine_came, resume))
 

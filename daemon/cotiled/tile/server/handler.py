@@ -112,7 +112,6 @@ class ClientHandler:
         return prepared, self._submissions.options(run.submission)
 
     def _warn(self, warning: str) -> None:
-        log.warning(warning, client=self._quota.client)
         self._channel.reply(Reply(warning=warning))
 
     def _give_handle(self, message: Message, handle: int) -> None:
