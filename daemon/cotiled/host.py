@@ -1,5 +1,6 @@
 """What this process may use of the host, which can be less than the host has."""
 
+import ctypes
 import math
 import os
 import platform
@@ -78,3 +79,9 @@ def cpu_identity(root: Path = Path("/")) -> str:
     first = (root / "proc/cpuinfo").read_text().partition("\n\n")[0]
     facts = "\n".join(line for line in first.splitlines() if line.startswith(telling))
     return f"{platform.machine()}-{zlib.crc32(facts.encode()):08x}"
+
+
+def trim_heap() -> None:
+    """Gives this process's freed memory back to the system, where the C library keeps it otherwise."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,8 @@ from cotile_proto.layout import MANIFEST, MODEL, read_manifest
 from cotile_proto.v1.model_pb2 import Blob, Source
 
 PathOrBytes = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+_GENERIC_FOLDER = re.compile(r"onnx|models?|snapshots|\.\.|[0-9a-f]{32,}|\d{1,3}")
 
 
 @contextmanager
@@ -43,11 +46,19 @@ def _main_of(folder: Path) -> Path:
     raise NotFound(f"the folder {str(folder)!r} holds neither {MODEL} nor a package's sound {MANIFEST}")
 
 
+def _origin(path: Path) -> str:
+    """The nearest folder whose name says something. In a Hugging Face cache that is the repository."""
+    name = next((part for part in reversed(path.parent.parts[1:]) if not _GENERIC_FOLDER.fullmatch(part)), "")
+    return name.removeprefix("models--").replace("--", "/").encode(errors="replace").decode()
+
+
 class ModelSource:
     """A model's files. Its `source` pins their contents as they were first read."""
 
-    def __init__(self, given: PathOrBytes, label: str = "(bytes)") -> None:
-        self.data, self.path = b"", None
+    def __init__(self, given: PathOrBytes, label: str = "(bytes)", folder: Path | None = None) -> None:
+        """`folder` holds the external data of a model that is given as bytes."""
+        #: The bytes, if they were given, and the path that the model's other files lie beside.
+        self.data, self.path = b"", folder / label if folder and given else None
         if isinstance(given, bytes | bytearray | memoryview):
             self.data = bytes(given)
             source = Source(main=blobs.of_bytes(self.data), label=label)
@@ -59,7 +70,7 @@ class ModelSource:
             if is_folder:
                 path = _main_of(path)
             self.path = path
-            source = Source(main=_describe(path), label=label)
+            source = Source(main=_describe(path), label=label, origin=_origin(Path(os.fsdecode(given)).absolute()))
         else:
             raise InvalidArgument(f"a model is a path or bytes, not a {type(given).__name__}")
         self._source = source.SerializeToString()
@@ -89,7 +100,8 @@ class ModelSource:
         """A pinned file, as (blob, offset, data). The receiver finds out if it has changed since."""
         source = self.source
         name = next((name for name, blob in source.files.items() if blob.digest == digest), None)
-        blob, path = (source.main, self.path) if name is None else (source.files[name], self._beside(name))
+        main = None if self.data else self.path
+        blob, path = (source.main, main) if name is None else (source.files[name], self._beside(name))
         with _reading(path or Path()):
             file: BinaryIO = open(path, "rb") if path else io.BytesIO(self.data)  # noqa: SIM115
         with file:

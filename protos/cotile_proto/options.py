@@ -11,8 +11,8 @@ from cotile_proto.v1.model_pb2 import CompileOptions
 from cotile_proto.v1.service_pb2 import Serving
 
 _FIELDS = CompileOptions.DESCRIPTOR.fields_by_name
-COMPILE_OPTIONS = tuple(name for name in _FIELDS if name not in ("shapes", "build_options"))
-SERVING_OPTIONS = ("batching", "buckets", "pad_values")
+COMPILE_OPTIONS = tuple(name for name in _FIELDS if name not in ("shapes", "build_options", "seeded"))
+SERVING_OPTIONS = ("batching", "buckets", "pad_values", "seed")
 
 
 def integer(what: str, value: Any, least: int = 0, most: int = 2**62) -> int:
@@ -97,4 +97,6 @@ def load_options(given: Mapping[str, Any]) -> tuple[CompileOptions, Serving]:
             serving.pad_values[name] = float(value)
         except (TypeError, ValueError):
             raise InvalidArgument(f"pad_values[{name!r}]: {value!r} is not a number") from None
+    if given.get("seed") is not None:
+        serving.seed = integer("seed", given["seed"], -(2**63), 2**63 - 1)
     return compile_options({name: value for name, value in given.items() if name not in SERVING_OPTIONS}), serving

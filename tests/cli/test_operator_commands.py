@@ -42,6 +42,21 @@ def cli(daemon, *arguments):
     return result.stdout
 
 
+def test_status_tells_models_of_one_file_name_apart_and_names_a_client_by_its_module(start, tmp_path):
+    daemon, folders = start(), ["models--org--embed/snapshots/" + "a" * 40 + "/onnx", "rank/1", "rank/2", "solo"]
+    paths = [tmp_path / folder / ("own.onnx" if folder == "solo" else "model.onnx") for folder in folders]
+    for amount, path in enumerate(paths):
+        path.parent.mkdir(parents=True)
+        path.write_bytes(models.add(amount))
+    (tmp_path / "solo" / "__main__.py").write_text("import cotile; c = cotile.connect(device='cpu'); print(c.status())")
+    with daemon.connect() as client:
+        held = [client.load(path) for path in paths]
+        labels = [re.sub(r"\(\w{6}\)", "(DIGEST)", model["label"]) for model in client.status()["models"]]
+        assert labels == ["org/embed/model.onnx", *["rank/model.onnx (DIGEST)"] * 2, "own.onnx"]
+        assert len({line.split("ort:cpu")[0] for line in cli(daemon, "status").splitlines()[-4:]}) == len(held)
+    assert "'name': 'solo'" in daemon.python("-m", "solo", cwd=tmp_path).stdout
+
+
 def test_every_command_has_help():
     commands = typer.main.get_command(app).commands
     assert {

@@ -13,6 +13,9 @@ def run(daemon, tmp_path):
     np.save(tmp_path / "a.npy", np.float32([5, 7]))
     np.save(tmp_path / "b.npy", np.float32([1, 2]))
     np.savez_compressed(tmp_path / "both.npz", b=np.float32([1, 2]), a=np.float32([5, 7]))
+    whole = (tmp_path / "both.npz").read_bytes()
+    (tmp_path / "damaged.npz").write_bytes(whole[:55] + b"\xff" * 20 + whole[75:])
+    (tmp_path / "damaged.npy").write_bytes((tmp_path / "a.npy").read_bytes().replace(b"(2,)", b"(2, "))
     return lambda *arguments: daemon.cli("run", *arguments, cwd=tmp_path)
 
 
@@ -39,6 +42,8 @@ def test_a_type_that_numpy_lacks_goes_through_npy_files(run, tmp_path):
     [
         (["two.onnx", "a.npy"], "missing: 'b'"),
         (["two.onnx", "two.onnx"], "cannot be read as .npy or .npz"),
+        (["two.onnx", "damaged.npz"], "cannot be read as .npy or .npz"),
+        (["two.onnx", "damaged.npy"], "cannot be read as .npy or .npz"),
         (["two.onnx", "none.npy"], "no file 'none.npy'"),
         (["none.onnx", "a.npy"], "no file"),
         (["two.onnx", "both.npz", "-o", "out.npy"], "holds one array"),

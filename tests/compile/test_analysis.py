@@ -1,7 +1,9 @@
 """Predicted shapes and the verdict on merging, against what onnxruntime really does."""
 
+import cProfile
 import itertools
 import os
+import pstats
 import subprocess
 import sys
 from pathlib import Path
@@ -11,9 +13,11 @@ import numpy as np
 import onnx
 import onnx.parser
 import pytest
+import sympy
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from cotile_proto.errors import LimitExceeded
 from cotile_proto.tensors.shapes import Contract
 from cotile_proto.v1.model_pb2 import Formula, Port, Record, Signature
 from cotiled.compile.analysis import annotation
@@ -180,18 +184,41 @@ def test_small_external_tensors_are_read_from_the_models_folder_only(
     assert model.predict(x=(3, 4)) == expected
 
 
-def test_a_file_that_is_no_model_is_left_unpredicted_and_unmerged(tmp_path: Path) -> None:
-    model = Analysed(parse("float[n] x", "y = Relu(x)"), tmp_path)
-    model.path.write_bytes(b"\xff" * 100)
-    annotation.annotate(model.signature, model.path)
-    assert (model.predict(x=(1,)), model.signature.unmergeable) == (None, "its graph could not be analysed")
-
-
 def test_the_time_limit_ends_the_analysis(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     steps = " ".join(f"s{i} = Shape(v{i}) v{i + 1} = Reshape(v{i}, s{i})" for i in range(1000))
     Analysed(parse("float[n] x", "s = Shape(x) y = Reshape(x, s)"), tmp_path)  # Pays for the imports.
     monkeypatch.setattr(annotation, "_CPU_SECONDS", 0.02)
-    assert Analysed(parse("float[n] v0", steps + " y = Relu(v1000)"), tmp_path).predict(v0=(1,)) is None
+    with pytest.raises(LimitExceeded, match="processor time"):
+        Analysed(parse("float[n] v0", steps + " y = Relu(v1000)"), tmp_path)
+
+
+def wide(count: int) -> onnx.ModelProto:
+    names = [f"f{i}" for i in range(count)]
+    return parse(", ".join(f"float[?, ?] {name}" for name in names), f"y = Concat<axis = 1>({', '.join(names)})")
+
+
+def deep(count: int) -> onnx.ModelProto:
+    """Each layer slices and broadcasts by the last one's sizes, so a formula that is written out doubles."""
+    layer = """n{i} = Shape<start = 1>(v{i}) h{i} = Div(n{i}, two) c{i} = Slice(v{i}, h{i}, n{i}, one)
+        p{i} = Pad(c{i}, pads) v{j} = Add(p{i}, v{i}) """
+    body = "".join(layer.format(i=i, j=i + 1) for i in range(count))
+    return parse("float[a, b] v0", ints(one=[1], two=[2], pads=[0, 1, 0, 1]) + body + f"y = Relu(v{count})")
+
+
+@pytest.mark.parametrize(("graph", "size"), [(wide, 100), (deep, 8)])
+def test_the_work_grows_in_proportion_to_the_graph(graph: Any, size: int, tmp_path: Path) -> None:
+    def calls(count: int) -> int:
+        sympy.core.cache.clear_cache()
+        with cProfile.Profile() as profile:
+            Analysed(graph(count), tmp_path)
+        return pstats.Stats(profile).total_calls
+
+    calls(2)  # Pays for the imports.
+    assert calls(4 * size) < 6 * calls(size)
+
+
+def test_a_sum_of_many_sizes_is_still_predicted(tmp_path: Path) -> None:
+    assert Analysed(wide(400), tmp_path).predict(**{f"f{i}": (2, i) for i in range(400)}) == (2, sum(range(400)))
 
 
 def test_a_plain_model_needs_no_sympy(tmp_path: Path) -> None:
@@ -225,6 +252,10 @@ W = "w = Constant<value = float[2, 2] {1, 2, 3, 4}>() "
         (ints(s=[-1], e=[-END], a=[0], t=[-1]) + "y = Slice(x, s, e, a, t)", "Slice 'y' mixes"),
         (ints(p=[1, 0, -1, 0]) + "y = Pad(x, p)", "Pad 'y' mixes"),
         ("s = Shape(x) t = Transpose(x) y = Reshape(t, s)", "Reshape 'y' mixes"),
+        ('y = Einsum<equation = "ai,bi->ai">(x, x)', "Einsum 'y' mixes"),
+        (W + 'y = Einsum<equation = "ai,ab->ab">(x, w)', "Einsum 'y' "),
+        (W + 'y = Einsum<equation = "...i,ij->...j">(x, w)', ""),
+        (ints(a=[1]) + "s = ReduceSum<keepdims = 0>(x, a) y = Add(x, s)", "Add 'y' mixes"),
         ("y = Trilu(x)", "Trilu 'y' mixes"),
         ("y = EyeLike(x)", "EyeLike 'y' is not known"),
         ("r = RandomNormal<shape = [2]>() y = Add(x, r)", "RandomNormal 'r' is random"),

@@ -118,14 +118,14 @@ def test_after_a_kill_half_way_nothing_is_left_and_the_same_command_works(own, t
         np.testing.assert_allclose(client.load(tmp_path / "out").run({"x": np.ones(1, np.float32)})["y"], [2])
 
 
-def test_a_slow_compile_yields_to_loaded_models_and_others_wait_their_turn(own, tmp_path):
+def test_a_slow_compile_has_its_share_of_the_cores_and_others_wait_their_turn(own, tmp_path):
     (tmp_path / "m.onnx").write_bytes(ENDLESS)
     with own.connect() as direct, own.connect(transport="grpc") as remote, ThreadPoolExecutor() as pool:
         loaded, stages = direct.load(models.matmul()), []
         with command(own, tmp_path / "m.onnx", "-o", tmp_path / "out"):
             job = busy_job(own)
-            above = os.getpriority(os.PRIO_PROCESS, own.worker())
-            assert all(os.getpriority(os.PRIO_PROCESS, thread.id) > above for thread in job.threads())
+            same = os.getpriority(os.PRIO_PROCESS, own.worker())
+            assert all(os.getpriority(os.PRIO_PROCESS, thread.id) == same for thread in job.threads())
             check(loaded)
             check(remote.load(models.matmul()))
             waiting = pool.submit(direct.compile, models.add(7), tmp_path / "next", progress=stages.append)

@@ -23,6 +23,27 @@ def precision_of(client, label):
     return next(model["precision"] for model in client.status()["models"] if model["label"] == label)
 
 
+def test_an_input_that_passes_straight_through_keeps_its_name_and_its_values(client):
+    model = client.load(models.parse("g (float[n] x) => (float[n] y, float[n] y) { y = Dropout(x) }"))
+    for _ in range(2):
+        assert model.run({"x": [1, 2]})["y"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_constant_beyond_32_bits_is_refused(client, external, tmp_path):
+    model = models.parse("g (int64[n] x) => (int64[n] y) { c = Identity(k) y = Add(x, c) }", k=np.int64(5 * 10**9))
+    with pytest.raises(cotile.Unsupported, match="constant 'k' holds 5000000000"):
+        client.load(models.save_external(model, tmp_path / "m.onnx") if external else model)
+
+
+def test_arithmetic_on_wide_data_is_warned_of_and_on_shapes_and_indices_is_not(client, recwarn):
+    text = "g (int64[n] x) => (int64[m] y) { s = Shape(x) h = Div(s, two) e = Unsqueeze(end, zero) y = Slice(x, h, e) }"
+    half = client.load(models.parse(text, two=np.int64([2]), zero=np.int64([0]), end=np.int64(2**63 - 1)))
+    assert half.run({"x": [1, 2, 3, 4]})["y"].tolist() == [3, 4] and client.load(models.minilm()) and not recwarn
+    with pytest.warns(RuntimeWarning, match="in 32 bits, so Mul 'y' is wrong for large values"):
+        client.load(models.parse("g (int64[n] x) => (int64[n] y) { y = Mul(x, x) }"))
+
+
 def test_minilm_is_within_1e_4_of_onnxruntime(daemon, client):
     with daemon.connect() as reference:
         ours, theirs = client.load(models.minilm()), reference.load(models.minilm())

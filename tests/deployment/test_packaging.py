@@ -5,11 +5,14 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import zipfile
 from email import message_from_bytes
+from importlib.metadata import requires
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from protos.generate import generate
 from tests import models
@@ -46,6 +49,19 @@ def test_the_base_install_is_the_client_alone(wheel):
     assert "grpcio" in base
     assert not any(name in base for name in ("onnx", "structlog", "psutil"))
     assert set(metadata.get_all("Provides-Extra")) == {"daemon", "openvino", "qnn", "sycl"}
+
+
+def test_the_daemon_takes_no_grpc_service_that_needs_a_newer_protobuf_than_tritonclient_allows():
+    ours = {
+        each.name: each.specifier
+        for each in map(
+            Requirement,
+            tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["daemon"],
+        )
+    }
+    [theirs, *_] = [each.specifier for each in map(Requirement, requires("tritonclient")) if each.name == "protobuf"]
+    for name in ("grpcio-reflection", "grpcio-health-checking"):
+        assert "7.35.1" in theirs or "1.82.1" not in ours[name]  # The first that needs protobuf 7.
 
 
 SERVE_AND_RUN = """

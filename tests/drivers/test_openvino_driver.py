@@ -19,6 +19,8 @@ from cotiled import host
 from cotiled.config.settings import Settings
 from cotiled.drivers import loader
 from cotiled.drivers.base import Engine
+from cotiled.drivers.common import signatures
+from cotiled.drivers.common.model_file import ModelFile
 from cotiled.drivers.openvino.compiler import compile_blob
 
 DOUBLE = "(float[n] x) => (float[n] y) { y = Add(x, x) }"
@@ -39,7 +41,9 @@ class Bench:
     def compile(self, graph: str, **options: Any) -> Record:
         model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> g {graph}')
         (self.folder / "source").write_bytes(model.SerializeToString())
-        return compile_blob(self.folder / "source", self.device, CompileOptions(**options), self.folder)
+        record = compile_blob(self.folder / "source", self.device, CompileOptions(**options), self.folder)
+        record.signature.CopyFrom(signatures.declared(ModelFile.read(self.folder / "source")))
+        return record
 
     def load(self, graph: str, **options: Any) -> Engine:
         engine = loader.open_driver(self.device, Settings()).load(self.folder, self.compile(graph, **options))

@@ -119,16 +119,18 @@ def test_a_daemon_that_is_run_under_exec_keeps_the_real_onnxruntime(daemon):
     assert daemon.cli("exec", sys.executable, "-c", code).stdout.startswith("onnxruntime.")
 
 
-def test_an_environment_without_the_client_runs_until_it_makes_a_session(daemon, model, tmp_path):
+def test_an_environment_without_the_client_runs_in_process_unless_that_is_forbidden(daemon, model, tmp_path):
     python, site = environment_with(tmp_path / "bare", Path(find_spec("onnxruntime").origin).parents[1])
     (site / "lacking.pth").write_text("import sys; sys.modules['cotile'] = None")
     code = f"import onnxruntime as o; print('imported'); o.InferenceSession({str(model)!r})"
     done = daemon.cli("exec", python, "-c", code)
-    assert done.stdout == "imported\n" and "install cotile in that environment" in done.stderr
+    assert done.returncode == 0 and "install cotile in that environment" in done.stderr
+    done = daemon.cli("exec", "--strict", python, "-c", code)
+    assert done.stdout == "imported\n" and "RuntimeError: `cotile exec` cannot serve" in done.stderr
 
 
 def test_the_hook_has_no_syntax_that_an_old_system_python_lacks():
-    for name in ("_ort/import_hook.py", "_exec/sitecustomize.py"):
+    for name in ("_ort/import_hook.py", "_exec/sitecustomize.py", "_exec/cotile_watcher.py"):
         source = (Path(find_spec("cotile").origin).parent / name).read_text()
         assert ast.parse(source, feature_version=(3, 6)) and "__future__" not in source
 

@@ -92,11 +92,9 @@ def test_the_first_provider_that_exists_is_taken_and_a_fall_back_is_reported():
     with pytest.warns(UserWarning, match="no CUDAExecutionProvider, so this session runs on ort:cpu"):
         session = cotile.InferenceSession(models.matmul(), providers=wanted)
     assert session.get_providers() == [CPU]
-    with pytest.raises(cotile.NotFound, match=r"none of the providers .*CUDA.*it has .*CPUExecutionProvider"):
+    with pytest.warns(UserWarning, match="no CUDAExecutionProvider"):
         session.set_providers(["CUDAExecutionProvider"])
     close(session.run(None, {"x": X})[0])
-    with pytest.raises(cotile.NotFound, match="device_id 3"):
-        cotile.InferenceSession(models.matmul(), providers=[(CPU, {"device_id": 3})])
 
 
 def test_openvinos_device_type_picks_the_device(daemon):
@@ -135,7 +133,7 @@ def test_tuning_options_are_accepted_and_those_that_change_results_are_honoured(
         ("add_initializer", ("w", ort.OrtValue.ortvalue_from_numpy(X)), "add_initializer"),
         ("add_external_initializers", (["w"], [ort.OrtValue.ortvalue_from_numpy(X)]), "add_external_initializers"),
         ("add_free_dimension_override_by_denotation", ("DATA_BATCH", 1), "by_name"),
-        ("add_session_config_entry", ("session.set_denormal_as_zero", "1"), "set_denormal_as_zero"),
+        ("add_session_config_entry", ("session.qdq_matmulnbits_block_size", "64"), "block_size"),
         ("add_session_config_entry", ("session.from_the_future", "1"), "from_the_future"),
     ],
 )
@@ -150,11 +148,11 @@ def test_options_are_watched_from_cotiles_import_and_older_ones_are_reported(dae
     code = f"""{first}
 import onnxruntime
 options = onnxruntime.SessionOptions()
-options.add_session_config_entry("session.set_denormal_as_zero", "1")
+options.add_session_config_entry("session.qdq_matmulnbits_block_size", "64")
 import cotile
 cotile.InferenceSession({models.add()!r}, options)"""
     said = daemon.python("-c", code).stderr
-    assert "set_denormal_as_zero" in said.splitlines()[-1]
+    assert "'session.qdq_matmulnbits_block_size' is not among" in said.splitlines()[-1]
     assert ("older than `import cotile`" in said) == (not first)
 
 

@@ -75,7 +75,7 @@ def test_a_tensor_never_reaches_outside_its_arena(dtype, shape, offset, size):
         ([-1, 4], "negative"),
         ([2**62, 4], "overflows"),
         ([0, 2**62, 4], "overflows"),
-        ([1] * 33, "rank"),
+        ([1] * 65, "rank"),
         ([3], "expected 12"),
     ],
 )

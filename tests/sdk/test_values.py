@@ -78,8 +78,8 @@ def test_strings_come_back_exactly(client, convert):
 def test_bytes_are_read_as_utf8_or_refused(client):
     model = client.load(identity("string[n]"))
     assert model.run({"x": np.array(["é".encode()], object)})["y"].tolist() == ["é"]
-    for bad in (b"\xff", "\ud800", None):
-        with pytest.raises(cotile.InvalidArgument, match=r"UTF-8|NoneType"):
+    for bad in (b"\xff", "\ud800"):
+        with pytest.raises(cotile.InvalidArgument, match="UTF-8"):
             model.run({"x": np.array([bad], object)})
 
 

@@ -98,12 +98,42 @@ def test_inputs_are_padded_with_their_pad_values_and_outputs_cut_back(daemon_wit
         ("(float[past] x, float[1] new) => (float[m] y) { y = Concat <axis = 0> (x, new) }", "computed from 'past'"),
         ("(float[past] x) => (int64[1,m] y) { y = NonZero(x) }", "depends on the data"),
         ("(float[past] x) => (float[1] y) { y = ReduceMean(x) }", "computed over all of 'past'"),
+        ("(float[past,1] x) => (float[past,1] y) { y = Softmax<axis = 0>(x) }", "Softmax 'y' mixes"),
+        ("(float[past] x, float[1] k) => (float[past] y) { m = ReduceMax(x) y = Add(x, m) }", "ReduceMax 'm' mixes"),
+        ('(float[past,1] x) => (float[past,1] y) { y = Einsum<equation = "ai,bi->ai">(x, x) }', "Einsum 'y' mixes"),
+        ("(float[past] x) => (float[past] y) { y = RandomUniformLike(x) }", "RandomUniformLike 'y' is random"),
         ("(float[n] x) => (float[n] y) { y = Neg(x) }", "no dimension 'past'"),
     ],
 )
 def test_padding_that_could_not_be_undone_is_refused(daemon_with, graph, words):
     with daemon_with().connect() as client, pytest.raises(cotile.InvalidArgument, match=words):
         client.load(models.parse(f"g {graph}"), buckets={"past": [4]})
+
+
+def test_only_what_has_the_batch_axis_is_padded_and_split(daemon_with, transport):
+    text = """g (float[2,batch] x, float[5] table, float[5] k) => (float[batch,2] y, float[5] z) {
+        t = Transpose(x) m = ReduceSum(table) y = Mul(t, m) z = Add(table, k)
+    }"""
+    with daemon_with().connect(transport=transport) as client:
+        model = client.load(models.parse(text, k=np.zeros(5, np.float32)), buckets={"batch": [2]})
+        for rows in (1, 2, 5):
+            x, table = models.weights(2, rows), np.arange(5, dtype=np.float32)
+            results = model.run({"x": x, "table": table, "k": table})
+            assert_allclose(results["y"], 10 * x.T, strict=True)
+            assert_allclose(results["z"], 2 * table, strict=True)
+
+
+@qnn
+def test_a_variant_takes_empty_tensors_and_shapes_that_the_outputs_do_not_declare(daemon_with):
+    text = "g (float[1,p,4] past, float[n,s,4] new) => (float[1,3,4] y) { c = Concat<axis = 1>(past, new) y = Relu(c) }"
+    with daemon_with().connect("ort:qnn") as client:
+        model = client.load(models.parse(text))
+        for past in (0, 2):
+            feed = {"past": np.ones((1, past, 4), np.float32), "new": np.ones((1, 3, 4), np.float32)}
+            assert_allclose(model.run(feed)["y"], np.ones((1, past + 3, 4), np.float32), strict=True)
+        with pytest.warns(RuntimeWarning, match="takes no empty tensor"):
+            assert client.load(models.matmul()).run({"x": np.ones((0, 16), np.float32)})["y"].shape == (0, 16)
+            client.alloc(1)  # The warning is ahead of this reply.
 
 
 def test_a_run_that_fails_again_and_again_keeps_nothing(start):

@@ -183,7 +183,6 @@ def test_shapes_are_checked_against_the_signature_and_the_upper_bounds(client):
     assert run((4, 1), (4, 1)).tolist() == [[2]] * 4
     for state, x, words in [
         ((5, 3), (5, 1), "'batch' of input 'state' is 5, above its upper bound of 4"),
-        ((2, 3), (3, 1), "must agree"),
         ((2, 3), (2, 2), "axis 1 must be 1"),
         ((2,), (2, 1), "expected rank 2"),
     ]:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from cotile._transport.arrays import to_array
 from cotile._transport.encoding import decode_tensor
 from cotile._transport.waiting import FOREVER, Waiter, finish
 from cotile._transport.worker import DeviceTensor
@@ -88,6 +89,12 @@ class BufferBase(DeviceTensor):
     def T(self) -> Self:
         return self.view(self.shape[::-1], self.strides[::-1])
 
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> codec.Array:
+        """Reads it, blocking the thread."""
+        if copy is False:
+            raise InvalidArgument("a Buffer is on the device, so an array of it is a copy; leave copy=False out")
+        return np.asarray(finish(self._read(FOREVER)), dtype)
+
     def __reduce__(self) -> Any:
         raise TypeError("a Buffer belongs to its client, and cannot be copied or pickled; read() it")
 
@@ -103,14 +110,14 @@ class BufferBase(DeviceTensor):
 
     async def _write(self, data: ArrayLike, waiter: Waiter) -> None:
         try:
-            array = np.asarray(data, None if hasattr(data, "__array__") else self.dtype)
+            array = to_array(await data._read(waiter) if isinstance(data, BufferBase) else data, self.dtype)
         except (TypeError, ValueError, OverflowError) as error:
             raise InvalidArgument(f"the data cannot be made {self.dtype}: {error}") from None
         request, worker = Request(), self._allocation.worker
         await worker.calls.wait_for_credit(waiter)
         self._describe(request.write.target, worker)
         packer = worker.packer()
-        packer.tensor(request.write.data, array.astype(array.dtype.newbyteorder("="), copy=False))
+        packer.tensor(request.write.data, array)
         await (await worker.calls.submit(request.SerializeToString(), packer, waiter)).result(waiter)
 
     async def _free(self, waiter: Waiter) -> None:

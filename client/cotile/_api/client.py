@@ -182,7 +182,7 @@ class Client(ClientBase):
 
     def load(
         self,
-        path_or_bytes: PathOrBytes,
+        path_or_bytes: PathOrBytes | ModelSource,
         name: str | None = None,
         batching: bool = False,
         bounds: Mapping[str, tuple[int, int]] | None = None,
@@ -190,19 +190,23 @@ class Client(ClientBase):
         *,
         pad_values: Mapping[str, float] | None = None,
         priority: str | None = None,
+        seed: int | None = None,
+        timeout: float | None = None,
         **options: Any,
     ) -> Model:
         """Loads an ONNX model, a compiled result or a package. `options` are those of `compile`.
 
-        With a `name` it stays loaded, and any client can open it with `model`.
+        With a `name` it stays loaded, and any client can open it with `model`. A `seed` is to this model's random
+        operators what `onnxruntime.set_seed` is in-process. Past `timeout` the load is cancelled.
         """
-        serving = {"batching": batching, "bounds": bounds, "buckets": buckets, "pad_values": pad_values}
+        serving = {"batching": batching, "bounds": bounds, "buckets": buckets, "pad_values": pad_values, "seed": seed}
         request = pb.LoadRequest(name=name or "")
         compile_options, how = load_options(options | serving)
         request.options.CopyFrom(compile_options)
         request.serving.CopyFrom(how)
-        level = self._priority(priority)
-        return Model(ModelHandle.load(self._connection, ModelSource(path_or_bytes), request, self._waiter(None)), level)
+        level, waiter = self._priority(priority), self._waiter(timeout)
+        source = path_or_bytes if isinstance(path_or_bytes, ModelSource) else ModelSource(path_or_bytes)
+        return Model(ModelHandle.load(self._connection, source, request, waiter), level)
 
     def model(self, name: str, *, priority: str | None = None) -> Model:
         """Opens a named model. When another takes the name, this follows it."""

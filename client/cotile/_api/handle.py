@@ -1,17 +1,19 @@
 """A client's handle to a model or a program, which loads it again by itself on each new worker."""
 
-import warnings
 import weakref
 
 from cotile._api.progress import Display
 from cotile._api.upload import negotiate
+from cotile._discovery.exec_settings import clear_mark
 from cotile._transport.connection import Connection, ProcessLock
 from cotile._transport.link import Link
 from cotile._transport.waiting import Waiter, finish
 from cotile._transport.worker import ModelInfo, WorkerConnection
+from cotile._warnings import warn
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.model_source import ModelSource
 from cotile_proto.tensors.shapes import Contract
+from cotile_proto.v1.model_pb2 import Signature
 from cotile_proto.v1.service_pb2 import Loaded, LoadRequest, Release, Request
 
 
@@ -31,9 +33,9 @@ class ModelHandle:
         self._links: list[Link] = []
         self._release = weakref.finalize(self, _release, self._links, self.number)
         self._release.atexit = False
+        self.loaded, request.serve_first = loaded, True
         self.replaced(loaded)
-        if source is None:
-            connection.followers[self.number] = self
+        connection.followers[self.number] = self
 
     @classmethod
     def load(
@@ -45,10 +47,18 @@ class ModelHandle:
         if source:
             request.name = ""  # Loading it again must not take the name back from a successor.
         for warning in handle.loaded.record.warnings:
-            warnings.warn(f"cotile: {warning}", RuntimeWarning, stacklevel=3)
+            warn(warning)
+        clear_mark()
         return handle
 
+    @property
+    def pending(self) -> bool:
+        """Whether the model's analysis has yet to arrive."""
+        return self.loaded.record.signature.analysis == Signature.PENDING
+
     def replaced(self, loaded: Loaded) -> None:
+        if self.source and self.loaded.digest and not self.pending:  # A notice may overtake the reply to a load.
+            loaded.record.signature.CopyFrom(self.loaded.record.signature)
         self.loaded = loaded
         self.info = ModelInfo(self.number, Contract(loaded.record.signature, loaded.record.options.bounds))
 
@@ -66,7 +76,9 @@ class ModelHandle:
         source, name = self.source, self.request.name
         link, worker = finish(self.connection.worker(waiter, "" if source else name))
         if worker is not self.worker:
-            self._links[:] = [link]
+            self._links[:], random = [link], self.loaded.record.random
+            if self.loaded.record.HasField("random") and (random.seeded or self.request.serving.HasField("seed")):
+                warn("the model is loaded again, after a fork or a lost worker, so its seeded sequence starts again")
             with Display(source.source.label if source else name) as display:
                 self.replaced(negotiate(link, [source] if source else [], self._load_request, waiter, display).loaded)
             worker.calls.check()

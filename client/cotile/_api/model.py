@@ -13,6 +13,8 @@ from cotile._transport.worker import RunSpec
 from cotile_proto import options
 from cotile_proto.errors import DeviceLost, Error, InvalidArgument
 from cotile_proto.retry import LOSSES, RetryPolicy
+from cotile_proto.tensors.shapes import Predicted, Shape
+from cotile_proto.v1.service_pb2 import Request, ShapesRequest
 
 
 def names(given: Iterable[str] | None) -> tuple[str, ...]:
@@ -67,14 +69,32 @@ class ModelBase:
         return {part.provider: list(part.nodes) for part in self._handle.loaded.record.placement}
 
     def output_shapes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int | None, ...] | None]:
-        """The outputs' shapes for these inputs' shapes. None is a size, or a rank, that depends on the data."""
+        """The outputs' shapes for these inputs' shapes. None is a size, or a rank, that depends on the data.
+
+        It blocks until the model has been analysed, which at its first load may take some seconds.
+        """
         if not isinstance(shapes, Mapping) or not all(isinstance(shape, Iterable) for shape in shapes.values()):
             raise InvalidArgument("output_shapes takes a mapping from each input's name to its shape")
         given = {
             name: tuple(options.integer(f"the shape of {name!r}", size) for size in shape)
             for name, shape in shapes.items()
         }
-        return self._handle.info.contract.output_shapes(given)
+        pending, predicted = self._handle.pending, self._handle.info.contract.output_shapes(given)
+        return (
+            finish(self._handle.connection.retrying(lambda: self._ask_shapes(given), FOREVER)) if pending else predicted
+        )
+
+    async def _ask_shapes(self, given: Mapping[str, Shape]) -> dict[str, Predicted]:
+        await self._handle.restore(FOREVER)
+        request = Request(output_shapes=ShapesRequest(model=self._handle.number))
+        for name, shape in given.items():
+            request.output_shapes.inputs.shapes[name].dims.extend(shape)
+        link = await self._handle.connection.link(FOREVER)
+        found = (await link.calls.start(request).result(FOREVER)).shapes.shapes
+        return {
+            name: None if found[name].unknown_rank else tuple(None if size < 0 else size for size in found[name].dims)
+            for name in self._handle.info.contract.outputs
+        }
 
     def __repr__(self) -> str:
         return f"<{self.__module__}.Model {self.digest[:12]} on {self.device}>"

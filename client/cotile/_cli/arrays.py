@@ -20,7 +20,7 @@ def _load(path: str) -> Any:
         return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
     except FileNotFoundError:
         raise NotFound(f"there is no file {path!r}") from None
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+    except Exception as error:  # NumPy passes on whatever its zip, zlib and header parsers raise.
         reason = "it is no such file, or holds Python objects" if "pickle" in str(error) else error
         raise InvalidArgument(f"{path!r} cannot be read as .npy or .npz: {reason}") from None
 

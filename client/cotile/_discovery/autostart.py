@@ -11,8 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
 
-from cotile._discovery import environment
-from cotile._discovery.options import EXEC_PYTHON, ConnectOptions
+from cotile._discovery import environment, exec_settings
+from cotile._discovery.options import ConnectOptions
 from cotile_proto import paths
 from cotile_proto.errors import Error, Unavailable, Unsupported
 
@@ -28,7 +28,7 @@ def _daemon_python() -> str:
     """This Python, or else that of the `cotile exec` above us, which says so only if it has the daemon."""
     if has_daemon():
         return sys.executable
-    if python := os.environ.get(EXEC_PYTHON):
+    if python := os.environ.get(exec_settings.PYTHON):
         return python
     raise Unavailable(
         "no cotile daemon is running, and this environment has only the client; "

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from cotile._discovery.options import EXEC_HOOK, LOCAL_RANKS
+from cotile._discovery import exec_settings
+from cotile._discovery.options import LOCAL_RANKS
 from cotile_proto.paths import batch_job
 
 #: How the variables begin that launchers and hooks set for one process.
@@ -51,7 +52,7 @@ def environment() -> dict[str, str]:
         kept |= {name: launcher[name] for name in _DEVICE_MASKS if name in launcher}
     # The daemon works in "/".
     kept |= {name: os.path.abspath(kept[name]) for name in _PATHS if kept.get(name)}
-    hook = os.path.join("cotile", os.path.basename(EXEC_HOOK))  # It may be another environment's.
+    hook = os.path.join("cotile", os.path.basename(exec_settings.HOOK))  # It may be another environment's.
     folders = [
         folder for folder in kept.pop("PYTHONPATH", "").split(os.pathsep) if folder and not folder.endswith(hook)
     ]

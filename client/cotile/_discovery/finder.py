@@ -28,6 +28,14 @@ class Found(NamedTuple):
     own: bool = False
 
 
+def _program_name() -> str:
+    """The script, or the module of `python -m`. While that module's package is imported, only `orig_argv` has it."""
+    name, words = os.path.basename(sys.argv[0] if getattr(sys, "argv", None) else ""), sys.orig_argv
+    if name in ("-m", "__main__.py") and "-m" in words[:-1]:
+        name = words[words.index("-m") + 1]
+    return "python" if name in ("", "-", "-c", "-m") else name.encode(errors="replace").decode()
+
+
 class Finder:
     """Opens links to a client's daemon. It searches once, and then keeps to that address and transport."""
 
@@ -112,9 +120,7 @@ class Finder:
                 proof.close()
 
     def _greet(self, link: Link) -> Link:
-        name = os.path.basename(sys.argv[0] if getattr(sys, "argv", None) else "").encode(errors="replace").decode()
-        hello = Hello(protocol=PROTOCOL, version=__version__, secret=self.found.secret)
-        hello.name = "python" if name in ("", "-", "-c", "-m") else name
+        hello = Hello(protocol=PROTOCOL, version=__version__, secret=self.found.secret, name=_program_name())
         try:
             link.welcome = finish(link.calls.start(Request(hello=hello)).result(Waiter(_GREETING_SECONDS))).welcome
         except BaseException as error:

@@ -20,9 +20,6 @@ LOCAL_RANKS = (
     "FLUX_TASK_LOCAL_ID",
     "SLURM_LOCALID",
 )
-#: The folder that `cotile exec` puts on PYTHONPATH, and the variables that it sets beside the public ones.
-EXEC_HOOK = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "_exec")
-EXEC_BATCHING, EXEC_PYTHON = "COTILE_EXEC_BATCHING", "COTILE_EXEC_PYTHON"
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,10 @@ That Python may be as old as 3.6, or have no cotile. Nothing is loaded until the
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
@@ -17,10 +21,17 @@ def _serve(onnxruntime: object) -> None:
     except ImportError as error:
         message = f"`cotile exec` cannot serve {sys.executable} ({error}); install cotile in that environment"
 
-        def refuse(*_: object, **__: object) -> None:
-            raise RuntimeError(message)
+        session = vars(onnxruntime)["InferenceSession"]
+        construct, said = session.__init__, []  # type: ignore[var-annotated]
 
-        vars(onnxruntime)["InferenceSession"].__init__ = refuse
+        def unserved(*arguments: object, **keywords: object) -> None:
+            if os.environ.get("COTILE_EXEC_STRICT"):
+                raise RuntimeError(message)
+            construct(*arguments, **keywords)
+            if not said:
+                said.append(sys.stderr.write(f"cotile: warning: each session runs in-process: {message}\n"))
+
+        session.__init__ = unserved
     else:
         patch(onnxruntime)
 
@@ -39,15 +50,27 @@ class _ShimFinder:
         return util.spec_from_file_location(name, path) if os.path.exists(path) else None
 
 
-def _hook() -> None:
+def _load(path: str) -> "Any":
+    """Loads one of cotile's files as a module of its own."""
     from importlib.machinery import SourceFileLoader
 
-    imports = type(sys)("_cotile_imports")
-    SourceFileLoader(imports.__name__, os.path.join(os.path.dirname(_HERE), "_ort", "import_hook.py")).exec_module(
-        imports
-    )
-    imports.after_import("onnxruntime", _serve)
+    module = type(sys)("_cotile_" + os.path.basename(path)[:-3])
+    SourceFileLoader(module.__name__, os.path.join(os.path.dirname(_HERE), path)).exec_module(module)
+    return module
+
+
+def _check_library() -> None:
+    """Looks once more as the program exits, since the watcher only looks from time to time."""
+    if "cotiled" not in sys.modules and os.environ.get("COTILE_EXEC_MARKS"):
+        _load("_exec/cotile_watcher.py").check_library(os.environ["COTILE_EXEC_MARKS"], os.getpid())
+
+
+def _hook() -> None:
+    import atexit
+
+    _load("_ort/import_hook.py").after_import("onnxruntime", _serve)
     sys.meta_path.append(_ShimFinder)  # type: ignore[arg-type]
+    atexit.register(_check_library)
 
 
 def _run_hidden() -> None:

@@ -1,18 +1,25 @@
 """What onnxruntime's constructor arguments mean to the daemon."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from cotile._ort.options import RunOptions, SessionOptions, calls_on
+from cotile._warnings import warn
 from cotile_proto.errors import InvalidArgument, Unsupported
+from cotile_proto.text import listed
 
+CPU = "CPUExecutionProvider"
+#: The entry that says where a model's external data is.
+FOLDER = "session.model_external_initializers_file_folder_path"
+#: How onnxruntime's own entries begin. It passes over any other key, and over those of a provider that is not in use.
+_OWN_KEYS = ("session.", "optimization.", "mlas.", "ep.context_", "ep.share_", "ep.stop_", "ep.enable_")
 _LEVELS = {0: "disable", 1: "basic", 2: "extended", 3: "layout", 99: None}
 
 #: How the session configuration begins that changes no result. The daemon honours any other entry, or refuses it.
 _HARMLESS = (
+    FOLDER,
     "session.debug_layout_transformation",
     "session.dynamic_block_base",
     "session.force_spinning_stop",
@@ -83,11 +90,17 @@ def providers_of(
         # Every build lists Azure's provider, which takes no ordinary node.
         if name != "AzureExecutionProvider":
             chosen.setdefault(name, {str(key): value for key, value in given.items() if key not in _TUNING})
+    if ignored := chosen.get(CPU, {}).keys() - {"device_id"}:
+        warn(f"the CPU provider has no option {listed(sorted(ignored))}, which is passed over", UserWarning)
+        chosen[CPU] = {key: value for key, value in chosen[CPU].items() if key not in ignored}
     return chosen
 
 
-def snapshot(given: Any) -> SessionOptions:
-    """All that cotile's or onnxruntime's SessionOptions says. What cannot be honoured is an error."""
+def snapshot(given: Any, *, exact: bool) -> SessionOptions:
+    """All that cotile's or onnxruntime's SessionOptions says.
+
+    What would change a result and cannot be honoured is an error. With `exact`, so is a file that cannot be written.
+    """
     if given is None:
         return SessionOptions()
     if not hasattr(given, "get_session_config_entry"):
@@ -99,16 +112,18 @@ def snapshot(given: Any) -> SessionOptions:
     copy = SessionOptions(**{name: getattr(value, "value", value) for name, value in values.items()})
     for name in ("optimized_model_filepath", "enable_profiling"):
         if getattr(copy, name):
-            warnings.warn(f"cotile: SessionOptions.{name} is ignored; no such file is written", stacklevel=3)
+            if exact:
+                raise Unsupported(f"SessionOptions.{name} asks for a file that only an engine in this process writes")
+            warn(f"SessionOptions.{name} is ignored; no such file is written", UserWarning)
     if isinstance(given, SessionOptions):
         copy._config, copy._dims = dict(given._config), dict(given._dims)
         return copy
     calls = calls_on(given)
     if not calls or calls[0][0] != "__init__":
-        warnings.warn(
-            "cotile: these SessionOptions are older than `import cotile`, so initializers, dimension overrides and "
+        warn(
+            "these SessionOptions are older than `import cotile`, so initializers, dimension overrides and "
             "custom operators that were added to them cannot be seen, and are ignored; make them after the import",
-            stacklevel=3,
+            UserWarning,
         )
         for key in _TELLING:
             with suppress(RuntimeError):
@@ -121,9 +136,16 @@ def snapshot(given: Any) -> SessionOptions:
     return copy
 
 
+def entries_for(provider: str, given: SessionOptions) -> dict[str, str]:
+    """The provider's options that were given as session configuration."""
+    prefix = f"ep.{provider.lower()}."
+    return {key.removeprefix(prefix): value for key, value in given._config.items() if key.startswith(prefix)}
+
+
 def load_options(given: SessionOptions, disabled_optimizers: Any) -> dict[str, Any]:
     """Options for `Client.load`. Threads, arenas and logging are the daemon's, and are left out."""
-    config = {key: value for key, value in given._config.items() if not f"{key}={value}".startswith(_HARMLESS)}
+    own = {key: value for key, value in given._config.items() if key.startswith(_OWN_KEYS)}
+    config = {key: value for key, value in own.items() if not f"{key}={value}".startswith(_HARMLESS)}
     if given.use_deterministic_compute:
         config["session.use_deterministic_compute"] = "1"
     disabled = [disabled_optimizers] if isinstance(disabled_optimizers, str) else list(disabled_optimizers or ())

@@ -21,13 +21,17 @@ _TWINS: dict[type[Error], tuple[str, ...]] = {
 @cache
 def _twin(kind: Any, module: Any) -> type[Error]:
     bases = [getattr(module, name) for name in _TWINS.get(kind, ("Fail",))]
-    members = {"__module__": "cotile", "__reduce__": lambda self: (translated, (kind(*self.args),)), "_twin": True}
+    members = {
+        "__module__": "cotile",
+        "__reduce__": lambda self: (translated, (kind(*self.args),)),
+        "_translated": True,
+    }
     return type(kind.__name__, (kind, *bases), members)
 
 
 def translated(error: Error) -> Error:
     module = sys.modules.get("onnxruntime.capi.onnxruntime_pybind11_state")
-    if module is None or hasattr(error, "_twin"):
+    if module is None or hasattr(error, "_translated"):
         return error
     kind: Any = type(error)
     return _twin(kind, module)(*error.args).with_traceback(error.__traceback__)

@@ -1,5 +1,6 @@
 """onnxruntime's option classes: replacements for programs without it, and a record of what its own cannot show."""
 
+import operator
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -27,6 +28,8 @@ _WRITE_ONLY = {
     "RunOptions": ("add_active_adapter",),
 }
 _calls: "weakref.WeakKeyDictionary[Any, list[Call]]" = weakref.WeakKeyDictionary()
+#: What `onnxruntime.set_seed` was last given.
+seed: int | None = None
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -123,13 +126,27 @@ def _noting(name: str, method: Callable[..., Any]) -> Any:
     return noted
 
 
+def set_seed(value: int) -> None:
+    """Seeds the random operators of the sessions that are made from now on."""
+    global seed
+    seed = operator.index(value)
+
+
 def _watch(onnxruntime: ModuleType) -> None:
-    """Wraps the write-only methods of onnxruntime's option classes, so that their calls are also recorded."""
+    """Wraps the write-only methods of onnxruntime's option classes, and `set_seed`, so that calls are recorded."""
     for owner, names in _WRITE_ONLY.items():
         kind = getattr(onnxruntime, owner, None)
         for name in ("__init__", *names):
             if isinstance(kind, type) and kind not in (SessionOptions, RunOptions) and name in vars(kind):
                 setattr(kind, name, _noting(name, getattr(kind, name)))
+    if (theirs := vars(onnxruntime).get("set_seed", set_seed)) is not set_seed:
+
+        @wraps(theirs)
+        def set_both(value: int) -> None:
+            theirs(value)
+            set_seed(value)
+
+        vars(onnxruntime)["set_seed"] = set_both
 
 
 after_import("onnxruntime", _watch)

@@ -2,32 +2,48 @@
 
 import os
 import sys
+from contextlib import suppress
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
 from cotile._api.client import connect
-from cotile._discovery.options import EXEC_BATCHING, resolve
+from cotile._discovery import exec_settings
+from cotile._discovery.options import resolve
 from cotile._ort import session
+from cotile._ort.arguments import CPU
 from cotile._ort.binding import IOBinding
 from cotile._ort.errors import translated
-from cotile._ort.session import CPU
-from cotile_proto.errors import Unsupported
+from cotile._ort.fallback import original, originals
+from cotile._warnings import print_from_now_on, warn
+from cotile_proto.errors import Error, Unsupported
 
 
 class InferenceSession(session.InferenceSession):
     __module__ = "cotile._pickles"
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        if os.environ.get(EXEC_BATCHING):
+        if os.environ.get(exec_settings.BATCHING):
             keywords.setdefault("batching", True)
+        keywords.setdefault("fallback", True)
         super().__init__(*arguments, **keywords)
 
+    def _is_for_the_daemon(self) -> bool:
+        return exec_settings.ExecSettings.read().chooses(self._model_path)
+
+    def _forbidden_by(self) -> str:
+        return os.environ.get(exec_settings.STRICT) or super()._forbidden_by()
+
     @classmethod
-    def _from_initialized_c_session(cls, _session: object) -> NoReturn:
+    def _from_initialized_c_session(cls, core: object) -> Any:
         """onnxruntime calls this for a session that it has made by itself, from a package."""
-        raise translated(
-            Unsupported("`cotile exec` cannot serve ModelPackageContext; give InferenceSession the folder")
-        )
+        why = "`cotile exec` cannot serve ModelPackageContext; give InferenceSession the folder"
+        if os.environ.get(exec_settings.STRICT):
+            raise translated(Unsupported(why))
+        made = cls.__new__(cls)
+        made._in_process = original("InferenceSession")._from_initialized_c_session(core)
+        warn(f"a package runs in-process, on {made.get_providers()[0]}: {why}")
+        exec_settings.clear_mark()
+        return made
 
 
 def _on_the_cpu(device: dict[str, Any]) -> bool:
@@ -48,17 +64,23 @@ def _devices() -> list[tuple[str, str]]:
 
 
 def get_available_providers() -> list[str]:
-    return list(dict.fromkeys([*(provider for provider, _ in _devices() if provider), CPU]))
+    with suppress(Error):  # With no daemon, a session will say so.
+        return list(dict.fromkeys([*(provider for provider, _ in _devices() if provider), CPU]))
+    return list(originals.get("get_available_providers", lambda: [CPU])())
 
 
 def get_device() -> str:
-    return _devices()[0][1].upper()
+    with suppress(Error):
+        return _devices()[0][1].upper()
+    return str(originals.get("get_device", lambda: "CPU")())
 
 
 def patch(onnxruntime: Any) -> None:
     """Replaces the names in each of onnxruntime's modules that has them."""
+    print_from_now_on()
     for ours in (InferenceSession, IOBinding, get_available_providers, get_device):
         theirs = getattr(onnxruntime, name := ours.__name__, None)
+        originals.setdefault(name, theirs)
         for path, module in list(sys.modules.items()):
             if theirs and path.partition(".")[0] == "onnxruntime" and getattr(module, name, None) is theirs:
                 setattr(module, name, ours)

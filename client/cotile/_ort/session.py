@@ -1,52 +1,47 @@
 """A replacement for onnxruntime's InferenceSession."""
 
-import dataclasses
+import inspect
 import os
 import sys
-import warnings
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from cotile._api.client import Client, open_client
+from cotile._api.client import Client
 from cotile._api.metadata import ModelMetadata, NodeArg
-from cotile._api.model import Model
-from cotile._discovery.options import KEYWORDS, ConnectOptions, resolve
-from cotile._ort import arguments
-from cotile._ort.binding import IOBinding, array_of, ort_value
+from cotile._discovery.exec_settings import clear_mark
+from cotile._discovery.options import KEYWORDS, resolve
+from cotile._ort import arguments, opening, options, values
+from cotile._ort.arguments import CPU
+from cotile._ort.binding import IOBinding
 from cotile._ort.errors import translated
-from cotile._transport.connection import Connection
+from cotile._ort.fallback import native, or_in_process, original, safety_policy
+from cotile._transport.connection import ProcessLock
 from cotile._transport.waiting import FOREVER, StoppableWaiter, Waiter, finish
-from cotile_proto import options
-from cotile_proto.errors import Error, InvalidArgument, NotFound, Unsupported
+from cotile._warnings import warn
+from cotile_proto.errors import Error, InvalidArgument, NotFound, PolicyError, Unsupported
 from cotile_proto.model_source import PathOrBytes
+from cotile_proto.options import COMPILE_OPTIONS
+from cotile_proto.text import listed, parse_bool
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 Providers = Sequence[str | tuple[str, dict[Any, Any]]]
 
-CPU = "CPUExecutionProvider"
-_OPENVINO = "OpenVINOExecutionProvider"
-#: A process's sessions share a connection, and so are one client to the scheduler.
-_connections: "weakref.WeakValueDictionary[ConnectOptions, Connection]" = weakref.WeakValueDictionary()
+_ONNXRUNTIMES_KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
+_LOADS_KEYWORDS = {*inspect.signature(Client.load).parameters, *COMPILE_OPTIONS} - {"self", "options"}
+_falling_back = ProcessLock()
 
 
-def _client(target: ConnectOptions) -> Client:
-    if not (connection := _connections.get(target)):
-        connection = _connections.setdefault(target, open_client(target)._connection)
-    finish(connection.link(FOREVER))  # A new session says at once that there is no daemon.
-    return Client(connection, target.priority)
-
-
-def _in_process_only(name: str) -> Callable[..., None]:
+def _in_process_only(name: str) -> Callable[..., Any]:
     """A method of onnxruntime's that reaches into an engine in the caller's own process."""
 
     def refuse(*_: object, **__: object) -> None:
-        raise translated(Unsupported(f"InferenceSession.{name} needs an engine in this process; use onnxruntime's own"))
+        raise Unsupported(f"InferenceSession.{name} needs an engine in this process")
 
-    return refuse
+    refuse.__name__ = name
+    return or_in_process(refuse)
 
 
 def _stopped_by(run_options: Any) -> Waiter:
@@ -66,8 +61,16 @@ def _background(_pid: int) -> "Executor":
 class InferenceSession:
     """Takes onnxruntime's arguments, and as further keywords those of `connect` and `Client.load`.
 
-    It is safe from many threads, across a fork, and in a pickle.
+    With `fallback`, what the daemon cannot serve runs in this process, with a warning. A session that the daemon
+    serves is safe from many threads, across a fork, and in a pickle.
     """
+
+    #: onnxruntime's own session, once this one has fallen back.
+    _in_process: Any = None
+    # These names are mangled because subclasses keep their own `_model` and `_options`.
+    __fallback = False
+    __policy = ""
+    __string_inputs: Sequence[str] = ()
 
     def __init__(
         self,
@@ -75,88 +78,128 @@ class InferenceSession:
         sess_options: Any = None,
         providers: Providers | None = None,
         provider_options: Sequence[dict[Any, Any]] | None = None,
+        *,
+        fallback: bool = False,
         **kwargs: Any,
     ) -> None:
         if not isinstance(path_or_bytes, str | os.PathLike | bytes | bytearray | memoryview):
             raise TypeError(f"a model is a path or bytes, not a {type(path_or_bytes).__name__}")
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         self._model_bytes = None if isinstance(path_or_bytes, str | os.PathLike) else bytes(path_or_bytes)
-        kwargs.pop("enable_fallback", None)  # cotile never falls back.
+        self._sess_options = self.__snapshot = sess_options
+        self.__providers = providers, provider_options
+        self.__keywords = {name: kwargs.pop(name) for name in _ONNXRUNTIMES_KEYWORDS if name in kwargs}
+        if not self._is_for_the_daemon():
+            self.__open_in_process()
+            return
         try:
-            if int(kwargs.pop("read_config_from_model", os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1")):
-                raise Unsupported("read_config_from_model is not honoured; pass those options in sess_options")
-            # These names are mangled because subclasses keep their own `_model` and `_options`.
             self.__target = resolve({name: kwargs.pop(name, None) for name in KEYWORDS})
-            self.__snapshot = arguments.snapshot(sess_options)
-            self.__options = arguments.load_options(self.__snapshot, kwargs.pop("disabled_optimizers", None))
+            self.__fallback = parse_bool("fallback", fallback)
+            self.__configure(sess_options, kwargs)
+            self.__load()
         except Error as error:
-            raise translated(error) from None
-        for name, value in kwargs.items():
-            both = isinstance(value, Mapping) and name in self.__options
-            self.__options[name] = {**self.__options[name], **value} if both else value
-        self._sess_options = sess_options or self.__snapshot
-        InferenceSession.set_providers(self, providers, provider_options)
+            self.__snapshot = sess_options
+            self._fall_back(error, not isinstance(error, PolicyError))
 
+    def _is_for_the_daemon(self) -> bool:
+        return True
+
+    def __configure(self, sess_options: Any, keywords: dict[str, Any]) -> None:
+        self.__snapshot = arguments.snapshot(sess_options, exact=self.__fallback)
+        self._sess_options = sess_options or self.__snapshot
+        own = arguments.load_options(self.__snapshot, self.__keywords.get("disabled_optimizers"))
+        self.__options = own | {"seed": options.seed}
+        if stray := keywords.keys() - _LOADS_KEYWORDS:
+            warn(f"InferenceSession has no keyword {listed(sorted(stray))}, which is passed over", UserWarning)
+        for name in keywords.keys() - stray:
+            both = isinstance(value := keywords[name], Mapping) and name in own
+            self.__options[name] = {**own[name], **value} if both else value
+
+    def __load(self) -> None:
+        wanted = arguments.providers_of(*self.__providers)
+        client = opening.client_for(self.__target, wanted)
+        device, policy = client._worker().device, client._link().welcome.policy
+        self.__policy = "a safety policy" if policy.lts or policy.sync_each_submission else ""
+        first = device.provider if self.__target.device else next(iter(wanted), device.provider)
+        if first != device.provider and self.__fallback and not self.__policy and _has_in_process(first):
+            raise NotFound(f"the daemon has no {first}")
+        chosen = arguments.entries_for(device.provider, self.__snapshot) | wanted.get(device.provider, {})
+        source = opening.source_of(self._model_path, self._model_bytes, self.__snapshot)
+        model = opening.load(client, source, self.__snapshot, **self.__options, provider_options=chosen)
+        from_model = self.__keywords.get("read_config_from_model", os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1")
+        if int(from_model) == 1 and "ort_config" in model.metadata.custom_metadata_map:
+            raise Unsupported("read_config_from_model is not honoured; pass those options in sess_options")
+        if first != device.provider:
+            warn(f"the daemon has no {first}, so this session runs on {device.name}", UserWarning)
+        self.__model = model
+        self._providers = list(dict.fromkeys([device.provider, CPU])) if device.provider else [device.name]
+        self._provider_options: dict[str, dict[str, str]] = {name: {} for name in self._providers}
+        self._provider_options[self._providers[0]] = {key: str(value) for key, value in chosen.items()}
+        self._inputs_meta, self._outputs_meta = model.inputs, model.outputs
+        self._overridable_initializers, self._model_meta = model.initializers, model.metadata
+        self.__string_inputs = [port.name for port in model.inputs if port.type == "tensor(string)"]
+
+    def _fall_back(self, error: Error, may: bool) -> None:
+        """Moves the session into this process, or raises the error."""
+        if not (may and self.__fallback):
+            raise translated(error) from None
+        with _falling_back.get():
+            if self._in_process is None:
+                if rule := self._forbidden_by():
+                    raise translated(type(error)(f"{error} ({rule} forbids running it in-process)")) from None
+                try:
+                    used = self.__open_in_process().get_providers()[0]
+                except ImportError:
+                    raise translated(error) from None
+                self.__report_fall_back(used, error)
+
+    def _forbidden_by(self) -> str:
+        return safety_policy(self.__target) or self.__policy
+
+    def __report_fall_back(self, used: str, error: Error) -> None:
+        label = "a model" if self._model_path is None else repr(os.path.basename(self._model_path))
+        asked = self.__target.device or next(iter(self.__providers[0] or ()), used)
+        asked = asked[0] if isinstance(asked, tuple) else asked
+        instead = "" if asked in (used, "cpu", "ort:cpu") else f" and not on {asked}"
+        warn(f"{label} runs in-process, on {'the CPU' if used == CPU else used}{instead}: {error}", UserWarning)
+        clear_mark()
+
+    def __open_in_process(self) -> Any:
+        model = self._model_bytes if self._model_path is None else self._model_path
+        session = original("InferenceSession")(model, native(self.__snapshot), *self.__providers, **self.__keywords)
+        self._in_process = session
+        for name in vars(session):
+            vars(self).pop(name, None)
+        return session
+
+    def __getattr__(self, name: str) -> Any:
+        """Gives the attributes of onnxruntime's own session, once there is one."""
+        if self._in_process is None:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._in_process, name)
+
+    @or_in_process
     def set_providers(
         self, providers: Providers | None = None, provider_options: Sequence[dict[Any, Any]] | None = None
     ) -> None:
         """Loads the model on the first of the providers that the daemon has, unless a device was named."""
-        try:
-            self.__load(arguments.providers_of(providers, provider_options))
-        except Error as error:
-            raise translated(error) from None
+        self.__providers = providers, provider_options
+        self.__load()
 
-    def __load(self, wanted: dict[str, dict[str, Any]]) -> None:
-        target = self.__target
-        ids = {name: given.pop("device_id") for name, given in wanted.items() if "device_id" in given}
-        kind = wanted.get(_OPENVINO, {}).pop("device_type", "")
-        indices = {}
-        if not target.device:
-            if target.tile is None:
-                indices = {name: options.integer("device_id", id_, most=2**31) for name, id_ in ids.items()}
-            target = dataclasses.replace(
-                target, providers=tuple(wanted), tile=next(iter(indices.values()), target.tile)
-            )
-        client = _client(target)
-        device = client._worker().device
-        if kind and device.provider == _OPENVINO and not target.device:
-            client = _client(dataclasses.replace(target, device=f"ort:openvino.{kind}", providers=()))
-            device = client._worker().device
-        if (first := next(iter(wanted), device.provider)) != device.provider and not target.device:
-            warnings.warn(f"cotile: the daemon has no {first}, so this session runs on {device.name}", stacklevel=4)
-        index = device.name.rpartition(".")[2]
-        if (asked := indices.get(device.provider)) is not None and asked != (int(index) if index.isdecimal() else 0):
-            raise NotFound(f"the daemon has no {device.provider} with device_id {asked}; see `cotile devices`")
-        chosen = wanted.get(device.provider, {})
-        self.__model = self.__load_on(client, chosen)
-        self._providers = list(dict.fromkeys([device.provider, CPU])) if device.provider else [device.name]
-        self._provider_options: dict[str, dict[str, str]] = {name: {} for name in self._providers}
-        self._provider_options[self._providers[0]] = {key: str(value) for key, value in chosen.items()}
-        self._inputs_meta, self._outputs_meta = self.__model.inputs, self.__model.outputs
-
-    def __load_on(self, client: Client, provider_options: dict[str, Any]) -> Model:
-        source = self._model_bytes if self._model_path is None else self._model_path
-        load = partial(client.load, source or b"", **self.__options, provider_options=provider_options)
-        try:
-            return load()
-        except InvalidArgument:
-            if not self.__snapshot._dims:
-                raise
-        # One SessionOptions often serves several models, and onnxruntime passes over a name that a model lacks.
-        with load(dims={}) as unfixed:
-            lacking = self.__snapshot._dims.keys() - {size for port in unfixed.inputs for size in port.shape}
-            return load(dims={name: size for name, size in self.__options["dims"].items() if name not in lacking})
-
+    @or_in_process
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
-        try:
-            waiter = FOREVER if run_options is None else _stopped_by(run_options)
-            results = finish(self.__model._run(input_feed, output_names, (), waiter))
-        except Error as error:
-            raise translated(error) from None
-        return list(map(results.__getitem__, output_names) if output_names else results.values())
+        for name in self.__string_inputs:
+            if name in input_feed:
+                input_feed = {**input_feed, name: values.as_onnxruntime_reads(name, input_feed[name])}
+        waiter = FOREVER if run_options is None else _stopped_by(run_options)
+        results = finish(self.__model._run(input_feed, output_names, (), waiter))
+        if not output_names and len(results) == len(self._outputs_meta):
+            return list(results.values())
+        return [results[name] for name in output_names or (port.name for port in self._outputs_meta)]
 
+    @or_in_process
     def run_async(
         self,
         output_names: Sequence[str] | None,
@@ -167,10 +210,7 @@ class InferenceSession:
     ) -> None:
         """Another thread calls `callback(results, user_data, error)`; `error` is empty on success."""
         feed = dict(input_feed)
-        try:
-            self.__model._handle.info.contract.check_names(list(feed), output_names or ())
-        except Error as error:
-            raise translated(error) from None
+        self.__model._handle.info.contract.check_names(list(feed), output_names or ())
 
         def work() -> None:
             try:
@@ -184,21 +224,38 @@ class InferenceSession:
 
         _background(os.getpid()).submit(work)
 
+    @or_in_process
     def run_with_ort_values(
         self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
-        feed = {name: array_of(value) for name, value in input_dict_ort_values.items()}
-        return list(map(ort_value, InferenceSession.run(self, output_names, feed, run_options)))
+        values.check_numeric(self._output_types(output_names or (port.name for port in self._outputs_meta)))
+        feed = {name: values.array_of(value) for name, value in input_dict_ort_values.items()}
+        return list(map(values.ort_value, InferenceSession.run(self, output_names, feed, run_options)))
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
 
+    @or_in_process
     def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
         if not isinstance(iobinding, IOBinding) or iobinding._session is not self:
-            raise translated(InvalidArgument("the binding is not from this session's io_binding()"))
-        if not iobinding._targets:
-            raise translated(InvalidArgument("no output is bound; call bind_output"))
-        iobinding._fill(InferenceSession.run(self, list(iobinding._targets), iobinding._inputs, run_options))
+            raise InvalidArgument("the binding is not from this session's io_binding()")
+        if not iobinding._outputs:
+            raise InvalidArgument("no output is bound; call bind_output")
+        unused = (port.name for port in self.__model._handle.loaded.record.signature.inputs if port.unused)
+        feed = dict.fromkeys(unused) | {name: bound.array for name, bound in iobinding._inputs.items()}
+        iobinding._fill(InferenceSession.run(self, list(iobinding._outputs), feed, run_options))
+
+    def _output_types(self, names: Iterable[str]) -> dict[str, str]:
+        wanted = set(names)
+        return {port.name: port.type for port in self._outputs_meta if port.name in wanted}
+
+    def _check_bindable(self, output: str) -> None:
+        """Falls back before the run, if it may, where `get_outputs` could not give what the run made."""
+        if self.__fallback and (port := self.__model._handle.info.contract.outputs.get(output)):
+            values.check_numeric({output: port.type})
+
+    def _in_process_binding(self) -> Any:
+        return original("IOBinding")(self._in_process)
 
     def get_inputs(self) -> list[NodeArg]:
         return self._inputs_meta
@@ -206,9 +263,11 @@ class InferenceSession:
     def get_outputs(self) -> list[NodeArg]:
         return self._outputs_meta
 
+    @or_in_process
     def get_overridable_initializers(self) -> list[NodeArg]:
         return self.__model.initializers
 
+    @or_in_process
     def get_modelmeta(self) -> ModelMetadata:
         return self.__model.metadata
 
@@ -222,15 +281,28 @@ class InferenceSession:
     def get_session_options(self) -> Any:
         return self._sess_options
 
+    @or_in_process
     def disable_fallback(self) -> None:
-        """Has no effect on runs: a failed one never moves to another provider."""
+        """Has no effect: a failed run never moves to another provider. It does not undo `fallback=True` either."""
 
-    enable_fallback = disable_fallback
+    @or_in_process
+    def enable_fallback(self) -> None:
+        """Has no effect either."""
 
+    @or_in_process
+    def release_captured_graph(self, *_: object, **__: object) -> None:
+        """Has no effect, since no graph is captured."""
+
+    @or_in_process
+    def set_ep_dynamic_options(self, *_: object, **__: object) -> None:
+        warn("set_ep_dynamic_options is passed over, since the daemon's device is shared", UserWarning)
+
+    @or_in_process
     def end_profiling(self) -> str:
         """Returns an empty name, since no profile is written."""
         return ""
 
+    @or_in_process
     def get_profiling_start_time_ns(self) -> int:
         return 0
 
@@ -240,10 +312,19 @@ class InferenceSession:
     get_output_memory_infos = _in_process_only("get_output_memory_infos")
     get_provider_graph_assignment_info = _in_process_only("get_provider_graph_assignment_info")
     get_tuning_results = _in_process_only("get_tuning_results")
-    release_captured_graph = _in_process_only("release_captured_graph")
     run_with_ortvaluevector = _in_process_only("run_with_ortvaluevector")
-    set_ep_dynamic_options = _in_process_only("set_ep_dynamic_options")
     set_tuning_results = _in_process_only("set_tuning_results")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_sess_options": self.__snapshot}  # onnxruntime's own cannot be pickled.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__keywords = {}  # A version 1 pickle has none.
+        vars(self).update(state)
+
+
+def _has_in_process(provider: str) -> bool:
+    try:
+        return provider in original("get_available_providers")()
+    except ImportError:
+        return False

@@ -3,8 +3,16 @@
 from cotile._api.client import connect
 from cotile._api.metadata import ModelMetadata, NodeArg
 from cotile._ort.binding import IOBinding
-from cotile._ort.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
+from cotile._ort.options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    set_seed,
+)
 from cotile._ort.patch import InferenceSession, get_available_providers, get_device
+from cotile._warnings import print_from_now_on
 
 __all__ = [
     "ExecutionMode",
@@ -20,7 +28,11 @@ __all__ = [
     "get_available_providers",
     "get_device",
     "set_default_logger_severity",
+    "set_seed",
 ]
+
+
+print_from_now_on()
 
 
 def set_default_logger_severity(_level: int) -> None:

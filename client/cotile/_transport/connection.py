@@ -12,6 +12,7 @@ from cotile._transport.link import Link, Notices
 from cotile._transport.retry import retrying
 from cotile._transport.waiting import Waiter, finish
 from cotile._transport.worker import WorkerConnection
+from cotile._warnings import warn
 from cotile_proto.errors import Error, InvalidArgument, PermissionDenied, Unavailable, from_failure
 from cotile_proto.retry import RetryPolicy
 from cotile_proto.v1.service_pb2 import Loaded, OpenTile, Reply, Request
@@ -36,7 +37,7 @@ class Dialer(Protocol):
 
 class Follower(Protocol):
     def replaced(self, loaded: Loaded) -> None:
-        """Called when another model has taken the name that this follows."""
+        """Called when its model has been analysed, or another has taken the name that this follows."""
 
 
 class ProcessLock:
@@ -149,7 +150,7 @@ def _notices(reference: "weakref.ref[Connection]") -> Notices:
     def hear(reply: Reply) -> None:
         if reply.HasField("warning"):
             try:
-                warnings.warn(f"cotile: {reply.warning}", RuntimeWarning, stacklevel=1)
+                warn(reply.warning)
             except RuntimeWarning as warning:  # A filter made it an error, which on this thread would end the link.
                 warnings.showwarning(warning, RuntimeWarning, __file__, 0)
         elif (connection := reference()) and (follower := connection.followers.get(reply.loaded.handle)):

@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
+from cotile._transport.arrays import to_array
 from cotile._transport.worker import Allocation, DeviceTensor, RunSpec, WorkerConnection
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.tensors import checks, codec, dtypes
@@ -79,13 +78,9 @@ def coerce(what: str, expected: str, value: Any) -> Any:
         return dict(value)
     element = dtypes.of_tensor_type(expected)
     try:
-        if element and not hasattr(value, "__array__"):
-            array = np.array(value, dtypes.to_numpy(element.number))
-        else:
-            array = np.asarray(value)
+        return to_array(value, element and dtypes.to_numpy(element.number))
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidArgument(f"{what} cannot be made a {expected}: {error}") from None
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def decode_tensor(message: Tensor, arenas: codec.Arenas) -> codec.Array:

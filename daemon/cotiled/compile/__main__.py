@@ -14,7 +14,7 @@ from cotiled.config.settings import Settings
 from cotiled.drivers import loader
 from cotiled.logs import log
 
-#: Enough to yield to inference, and not so much that a busy tile starves a compile.
+#: For work that nobody waits for. It yields to inference, and still ends on a busy host.
 _NICENESS = 10
 #: A disk may refuse a write while it still shows a few free blocks.
 _FULL = 64 << 10
@@ -33,6 +33,12 @@ def _carry_out(command: Command, settings: Settings, front: socket.socket) -> Re
             from cotiled.compile.inspection import inspect
 
             return Response(inspection=inspect(command.inspect))
+        case "analyse":
+            if command.analyse.background:
+                os.nice(max(_NICENESS - os.nice(0), 0))
+            from cotiled.compile.inspection import analyse
+
+            return Response(signature=analyse(command.analyse))
         case "compile":
             from cotiled.compile.pipeline import compile_model
 
@@ -66,7 +72,6 @@ def _client_error(error: Exception) -> Error:
 
 def main() -> None:
     front, command, settings = child.start("job")
-    os.nice(_NICENESS)
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # Rather this than a worker.
     while True:

@@ -1,11 +1,13 @@
 """Compiles models: decides what kind of result a command needs, and completes its record."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import cotile_proto
 from cotile_proto.errors import CompileError, InvalidArgument, InvalidModel
+from cotile_proto.tensors.shapes import mark_pending
 from cotile_proto.v1.internal_pb2 import CompileModel, Staged
 from cotile_proto.v1.model_pb2 import CompileOptions, Device, Record
 from cotiled.compile import package
@@ -16,6 +18,8 @@ from cotiled.drivers import loader
 from cotiled.drivers.common import folders, reference, signatures
 from cotiled.drivers.common.job import Job, Unit
 from cotiled.drivers.common.model_file import ModelFile
+
+_FEW_NODES, _FEW_BYTES = 256, 16 << 20
 
 
 def compile_model(command: CompileModel, settings: Settings, progress: Callable[[str], None]) -> Record:
@@ -73,8 +77,13 @@ class _Job:
         record = loader.compile_models(units, job)
         if not record.HasField("signature"):
             record.signature.CopyFrom(signature)
-        self.progress("working out the output shapes")
-        annotation.annotate(record.signature, model.path)
+        mark_pending(record.signature)
+        # A load leaves it for later, unless it takes only a moment. Then that costs less than another job would.
+        small = model.proto and len(model.proto.graph.node) <= _FEW_NODES and model.path.stat().st_size <= _FEW_BYTES
+        if self.ship or small:
+            self.progress("working out the output shapes")
+            with suppress(Exception):  # The analysis that follows a load meets it again, and reports it.
+                annotation.annotate(record.signature, model.path, plainly=not self.ship)
         record.dynamic = bool(signatures.open_dimensions(record.signature))
         record.targets.append(target.target)
         if not (self.ship and record.kind == Record.SOURCE_MODEL):

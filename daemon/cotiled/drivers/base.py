@@ -149,8 +149,11 @@ class Driver(ABC):
         return HostMemory(size)
 
     @abstractmethod
-    def load(self, folder: Path, record: Record) -> Engine | Program:
-        """Opens a cache entry whose checksums are right. Dropping the result unloads it."""
+    def load(self, folder: Path, record: Record, seed: int | None = None) -> Engine | Program:
+        """Opens a cache entry whose checksums are right. Dropping the result unloads it.
+
+        The engine of a random model has one state, which each run moves on once. `seed` starts it, if the driver can.
+        """
 
     def stream(self, in_order: bool) -> Stream:
         raise Unsupported("this device runs models, not kernels; connect to a sycl device")

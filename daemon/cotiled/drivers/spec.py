@@ -28,6 +28,10 @@ class DriverSpec:
     builtin_devices: Callable[[Settings, Mapping[str, str]], list[Device]] = lambda _settings, _versions: []
     #: Whether a dimension's bounds change what is compiled for the device.
     compiles_for_bounds: Callable[[Device], bool] = lambda _: True
+    #: Whether the device computes 64-bit integers in 32 bits.
+    narrows_integers: Callable[[Device], bool] = lambda _: False
+    #: Whether a seed gives the device's random operators the sequences that they have in onnxruntime.
+    takes_seeds: Callable[[Device], bool] = lambda _: False
     #: By provider: the keys of a target that aim its compiler at other hardware than it runs on.
     cross_compiling: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: By provider: the options that it needs to open a package's variant without cotile.

@@ -21,7 +21,9 @@ from cotiled.front.kserve.descriptions import Descriptions
 from cotiled.front.kserve.service import InferenceService
 from cotiled.front.kserve.sessions import Callers
 from cotiled.front.lifecycle import Lifecycle
+from cotiled.front.models.analyses import Analyses
 from cotiled.front.models.compiler import Compiler
+from cotiled.front.models.handles import HandleLoader
 from cotiled.front.models.instances import Instances
 from cotiled.front.models.registry import Registry
 from cotiled.front.models.sources import Sources
@@ -74,8 +76,9 @@ class Service:
         compiler = Compiler(settings, self._cache, sources, jobs)
         self._instances = instances = Instances(settings, compiler, sources)
         self._placement = placement = Placement(settings, devices, instances)
-        self._registry = registry = Registry(settings, sources, instances, placement)
-        self._sessions = sessions = Sessions(settings, placement, instances)
+        loader = HandleLoader(instances, Analyses(sources, jobs))
+        self._registry = registry = Registry(settings, sources, loader, placement)
+        self._sessions = sessions = Sessions(settings, placement, loader)
         self._reporter = StatusReporter(
             settings, lifecycle, devices, placement, jobs, instances, registry, compiler.totals, sessions.all
         )
@@ -83,7 +86,7 @@ class Service:
             lifecycle,
             placement,
             registry,
-            ModelHandlers(settings, devices, placement, sources, compiler, instances, registry),
+            ModelHandlers(settings, devices, placement, sources, compiler, instances, loader.analyses, registry),
             DaemonHandlers(settings, lifecycle, devices, placement, self._cache, self._reporter),
         )
         self._auth = Authenticator(settings, sessions)
@@ -206,6 +209,8 @@ class Service:
         except TimeoutError:
             log.warning("work in flight is abandoned")
             await asyncio.gather(*(worker.close(drain=False) for worker in workers))
+        for instance in self._instances.all.values():
+            instance.stop_analysis()
         jobs = list(self._jobs.processes)
         for job in jobs:
             job.kill()

@@ -3,12 +3,13 @@
     compiled-v1/KEY/files/...     what the job made
     compiled-v1/KEY/record.json   a Record, with each file's checksum
     compiled-v1/KEY/record.sum    the record's own checksum
+    compiled-v1/KEY/analysis      a checksum, then the Signature that an analysis found after the first load
     compiled-v1/KEY/rebuilt       present if this entry replaced one that loaded and then threw
 
 Runtimes load damaged weights without a word, so every byte is checked each time an entry is opened.
 """
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ from google.protobuf import json_format
 
 from cotile_proto import blobs
 from cotile_proto.errors import StorageError
-from cotile_proto.v1.model_pb2 import Record
+from cotile_proto.tensors.shapes import mark_pending
+from cotile_proto.v1.model_pb2 import Record, Signature
 from cotile_proto.v1.service_pb2 import CacheRequest
 from cotile_proto.v1.status_pb2 import CacheEntry, CacheReport
 from cotiled.logs import log
@@ -42,6 +44,10 @@ class Entry(NamedTuple):
     def rebuilt(self) -> bool:
         return (self.lease.folder / "rebuilt").exists()
 
+    def store_analysis(self, signature: Signature) -> None:
+        data = signature.SerializeToString()
+        (self.lease.folder / "analysis").write_bytes(blobs.of_bytes(data).digest.encode() + data)
+
     def close(self) -> None:
         self.lease.close()
 
@@ -61,6 +67,12 @@ def _read(folder: Path, *, verify: bool) -> Record:
         raise Damaged(f"a file cannot be read: {error.strerror}") from None
     except (ValueError, json_format.ParseError):
         raise Damaged("its record cannot be parsed") from None
+    if record.HasField("signature") and record.signature.analysis != Signature.DONE:
+        mark_pending(record.signature)
+        with suppress(OSError):
+            stored = (folder / "analysis").read_bytes()
+            if blobs.of_bytes(stored[64:]).digest.encode() == stored[:64]:
+                record.signature.ParseFromString(stored[64:])
     return record
 
 

@@ -62,11 +62,16 @@ class ModelStore:
             raise
         return lease
 
-    def _link(self, blob: Blob, path: Path, name: str) -> None:
+    def verified(self, blob: Blob) -> Path:
+        """Where a file is, once it has been checked against its digest."""
         data = self.blob_dir.root / blob.digest / "data"
         if not data.is_file() or blobs.of_file(data).digest != blob.digest:
             self.blob_dir.discard(blob.digest)
             raise DamagedSource("the daemon's copy of the model was damaged, and has been dropped; load it again")
+        return data
+
+    def _link(self, blob: Blob, path: Path, name: str) -> None:
+        data = self.verified(blob)
         with writing(self.blob_dir.what):
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)

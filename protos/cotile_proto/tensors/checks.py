@@ -45,7 +45,8 @@ def check_inputs(contract: Contract, inputs: Mapping[str, Any], outputs: Sequenc
     """Checks a run's inputs, and returns the shapes of the tensors among them."""
     contract.check_names(list(inputs), outputs)
     for name, value in inputs.items():
-        check_type(f"input {name!r}", contract.inputs[name].type, value)
+        if value is not None or name not in contract.dispensable:
+            check_type(f"input {name!r}", contract.inputs[name].type, value)
     shapes = {name: tuple(value.shape) for name, value in inputs.items() if hasattr(value, "shape")}
     contract.check_shapes(shapes)
     return shapes

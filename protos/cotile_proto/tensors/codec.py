@@ -20,7 +20,8 @@ Array = NDArray[Any]
 #: Gives the whole of an arena, or for 0 the message's payload.
 Arenas = Callable[[int], Array]
 
-MAX_RANK = 32
+#: NumPy's own limit.
+MAX_RANK = 64
 
 
 def bytes_of(array: Array) -> Array:
@@ -95,8 +96,6 @@ def _column(items: list[Any]) -> Array:
 def _utf8(element: object) -> bytes:
     if isinstance(element, bytes):
         return element
-    if not isinstance(element, str | int | float):
-        raise InvalidArgument(f"a string tensor holds a {type(element).__name__}, expected str")
     try:
         return str(element).encode()
     except UnicodeEncodeError as error:

@@ -48,6 +48,13 @@ def declared(port: Port) -> list[int | str | None]:
     return [dim.size if dim.HasField("size") else dim.name or None for dim in port.shape]
 
 
+def mark_pending(signature: Signature) -> None:
+    """Makes a signature claim nothing until its model has been analysed."""
+    signature.analysis, signature.unmergeable = Signature.PENDING, "its graph has not been analysed yet"
+    for port in signature.outputs:
+        port.ClearField("prediction")
+
+
 class Contract:
     """What a model takes and gives."""
 
@@ -55,6 +62,9 @@ class Contract:
         self.inputs = {port.name: port for port in (*signature.inputs, *signature.initializers)}
         self.outputs = {port.name: port for port in signature.outputs}
         self._required = [port.name for port in signature.inputs if not port.type.startswith("optional")]
+        #: The inputs for which None means that they are left out.
+        self.dispensable = {port.name for port in signature.inputs if port.unused}
+        self.dispensable.update(port.name for port in signature.initializers)
         self._declared = {name: declared(port) for name, port in self.inputs.items() if port.ranked}
         self._upper = {name: bound.upper for name, bound in bounds.items()}
         #: For each output, the first that has the same formulas. A decoder's caches are all alike.
@@ -63,8 +73,9 @@ class Contract:
             name: firsts.setdefault(port.prediction.SerializeToString() if port.HasField("prediction") else None, name)
             for name, port in self.outputs.items()
         }
-        #: The input shapes last asked about, and the answers so far. Threads replace the pair whole.
-        self._latest: tuple[Mapping[str, Shape], dict[str, Shape | None]] = ({}, {})
+        #: The input shapes last asked about, and the answers so far, or None if there can be none.
+        #: Threads replace the pair whole.
+        self._latest: tuple[Mapping[str, Shape], dict[str, Shape | None] | None] = ({}, {})
 
     def input(self, name: str) -> Port:
         if name not in self.inputs:
@@ -80,11 +91,10 @@ class Contract:
             if name not in self.outputs:
                 raise InvalidArgument(f"the model has no output {name!r}; its outputs are {listed(self.outputs)}")
 
-    def check_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
-        """Checks the inputs' shapes, and returns the size of each named dimension."""
-        sizes: dict[str, tuple[int, str]] = {}
+    def check_shapes(self, shapes: Mapping[str, Shape]) -> None:
+        """Checks the inputs' shapes as onnxruntime does, and against the bounds. It holds a scalar to no rank."""
         for name, shape in shapes.items():
-            if (expected := self._declared.get(name)) is None:
+            if not (expected := self._declared.get(name)):
                 continue
             if len(shape) != len(expected):
                 raise InvalidArgument(
@@ -96,21 +106,28 @@ class Contract:
                     raise InvalidArgument(
                         f"input {name!r} has shape {list(shape)}, expected {expected}: axis {axis} must be {dim}"
                     )
-                if isinstance(dim, str) and dim not in NAMELESS:
-                    first, where = sizes.setdefault(dim, (size, name))
-                    if first != size:
-                        raise InvalidArgument(
-                            f"dimension {dim!r} is {first} in input {where!r} but {size} in input {name!r}; "
-                            "dimensions of one name must agree"
-                        )
-                    if size > self._upper.get(dim, size):
-                        raise InvalidArgument(
-                            f"dimension {dim!r} of input {name!r} is {size}, "
-                            f"above its upper bound of {self._upper[dim]}"
-                        )
-        return {dim: size for dim, (size, _) in sizes.items()}
+                if isinstance(dim, str) and size > self._upper.get(dim, size):
+                    raise InvalidArgument(
+                        f"dimension {dim!r} of input {name!r} is {size}, above its upper bound of {self._upper[dim]}"
+                    )
+
+    def sizes(self, shapes: Mapping[str, Shape]) -> dict[str, int] | None:
+        """The size of each named dimension, or None if checked shapes are not as declared.
+
+        Axes of one name may differ, and a scalar may have a rank. The analysis says nothing of such a run.
+        """
+        sizes: dict[str, int] = {}
+        for name, shape in shapes.items():
+            expected = self._declared.get(name)
+            if expected == [] and shape:
+                return None
+            for size, dim in zip(shape, expected or (), strict=False):
+                if isinstance(dim, str) and dim not in NAMELESS and sizes.setdefault(dim, size) != size:
+                    return None
+        return sizes
 
     def predict(self, output: str, shapes: Mapping[str, Shape]) -> Predicted:
+        """An output's shape, for inputs that are as declared."""
         port = self.outputs[output]
         if not port.HasField("prediction"):
             return None
@@ -118,11 +135,13 @@ class Contract:
         return tuple(None if size is None or size < 0 else size for size in sizes)
 
     def exact(self, output: str, shapes: Mapping[str, Shape]) -> Shape | None:
-        """The prediction, where all of it is known."""
+        """An output's shape, where all of it is known."""
         latest = self._latest
         if latest[0] != shapes:
-            latest = self._latest = (dict(shapes), {})
-        if (output := self._like[output]) not in (known := latest[1]):
+            latest = self._latest = (dict(shapes), None if self.sizes(shapes) is None else {})
+        if (known := latest[1]) is None:
+            return None
+        if (output := self._like[output]) not in known:
             shape = self.predict(output, shapes)
             known[output] = None if shape is None or None in shape else tuple(size or 0 for size in shape)
         return known[output]
@@ -134,4 +153,5 @@ class Contract:
                 raise InvalidArgument(f"input {name!r} has a negative dimension: {list(shape)}")
         self.check_names([*shapes, *(name for name in self._required if name not in self._declared)], ())
         self.check_shapes(shapes)
-        return {name: self.predict(name, shapes) for name in self.outputs}
+        as_declared = self.sizes(shapes) is not None
+        return {name: self.predict(name, shapes) if as_declared else None for name in self.outputs}

@@ -39,10 +39,12 @@ class Command(_message.Message):
     UNLOAD_FIELD_NUMBER: _builtins.int
     DISMISS_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
+    SET_SIGNATURE_FIELD_NUMBER: _builtins.int
     DISCOVER_FIELD_NUMBER: _builtins.int
     INSPECT_FIELD_NUMBER: _builtins.int
     COMPILE_FIELD_NUMBER: _builtins.int
     BUILD_FIELD_NUMBER: _builtins.int
+    ANALYSE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     settings: _builtins.str
     """The daemon's settings, as JSON. They come with the first command, and whenever they change."""
@@ -65,11 +67,15 @@ class Command(_message.Message):
         """Answered when all accepted work has ended."""
 
     @_builtins.property
+    def set_signature(self) -> Global___SetSignature: ...
+    @_builtins.property
     def inspect(self) -> Global___Inspect: ...
     @_builtins.property
     def compile(self) -> Global___CompileModel: ...
     @_builtins.property
     def build(self) -> Global___BuildProgram: ...
+    @_builtins.property
+    def analyse(self) -> Global___Analyse: ...
     def __init__(
         self,
         *,
@@ -82,16 +88,18 @@ class Command(_message.Message):
         unload: _builtins.int = ...,
         dismiss: _builtins.int = ...,
         drain: _values_pb2.Empty | None = ...,
+        set_signature: Global___SetSignature | None = ...,
         discover: _builtins.str = ...,
         inspect: Global___Inspect | None = ...,
         compile: Global___CompileModel | None = ...,
         build: Global___BuildProgram | None = ...,
+        analyse: Global___Analyse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "build", b"build", "compile", b"compile", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "inspect", b"inspect", "kind", b"kind", "load", b"load", "open", b"open", "set_handle", b"set_handle", "unload", b"unload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "analyse", b"analyse", "build", b"build", "compile", b"compile", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "inspect", b"inspect", "kind", b"kind", "load", b"load", "open", b"open", "set_handle", b"set_handle", "set_signature", b"set_signature", "unload", b"unload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "build", b"build", "compile", b"compile", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "id", b"id", "inspect", b"inspect", "kind", b"kind", "load", b"load", "open", b"open", "set_handle", b"set_handle", "settings", b"settings", "unload", b"unload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "analyse", b"analyse", "build", b"build", "compile", b"compile", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "id", b"id", "inspect", b"inspect", "kind", b"kind", "load", b"load", "open", b"open", "set_handle", b"set_handle", "set_signature", b"set_signature", "settings", b"settings", "unload", b"unload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "admit", "load", "set_handle", "unload", "dismiss", "drain", "discover", "inspect", "compile", "build"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "admit", "load", "set_handle", "unload", "dismiss", "drain", "set_signature", "discover", "inspect", "compile", "build", "analyse"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -114,6 +122,7 @@ class Response(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     INSPECTION_FIELD_NUMBER: _builtins.int
     RECORD_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     installation: _builtins.str
     """The child's first word: the versions that it found installed."""
@@ -134,6 +143,8 @@ class Response(_message.Message):
     def inspection(self) -> Global___Inspection: ...
     @_builtins.property
     def record(self) -> _model_pb2.Record: ...
+    @_builtins.property
+    def signature(self) -> _model_pb2.Signature: ...
     def __init__(
         self,
         *,
@@ -148,12 +159,13 @@ class Response(_message.Message):
         devices: _status_pb2.Devices | None = ...,
         inspection: Global___Inspection | None = ...,
         record: _model_pb2.Record | None = ...,
+        signature: _model_pb2.Signature | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "evicted", b"evicted", "failure", b"failure", "inspection", b"inspection", "installation", b"installation", "isolated_retry", b"isolated_retry", "kind", b"kind", "progress", b"progress", "record", b"record", "statistics", b"statistics", "wanted", b"wanted"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "evicted", b"evicted", "failure", b"failure", "inspection", b"inspection", "installation", b"installation", "isolated_retry", b"isolated_retry", "kind", b"kind", "progress", b"progress", "record", b"record", "signature", b"signature", "statistics", b"statistics", "wanted", b"wanted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "evicted", b"evicted", "failure", b"failure", "id", b"id", "inspection", b"inspection", "installation", b"installation", "isolated_retry", b"isolated_retry", "kind", b"kind", "progress", b"progress", "record", b"record", "statistics", b"statistics", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "evicted", b"evicted", "failure", b"failure", "id", b"id", "inspection", b"inspection", "installation", b"installation", "isolated_retry", b"isolated_retry", "kind", b"kind", "progress", b"progress", "record", b"record", "signature", b"signature", "statistics", b"statistics", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["failure", "installation", "statistics", "wanted", "evicted", "isolated_retry", "progress", "devices", "inspection", "record"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["failure", "installation", "statistics", "wanted", "evicted", "isolated_retry", "progress", "devices", "inspection", "record", "signature"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -290,9 +302,12 @@ class SetHandle(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     SERVING_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
+    OWN_STATE_FIELD_NUMBER: _builtins.int
     client: _builtins.int
     handle: _builtins.int
     model: _builtins.int
+    own_state: _builtins.bool
+    """Give the handle a state of its own, if the model has one."""
     @_builtins.property
     def serving(self) -> _service_pb2.Serving: ...
     @_builtins.property
@@ -305,14 +320,40 @@ class SetHandle(_message.Message):
         model: _builtins.int = ...,
         serving: _service_pb2.Serving | None = ...,
         options: _model_pb2.CompileOptions | None = ...,
+        own_state: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "serving", b"serving"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "handle", b"handle", "model", b"model", "options", b"options", "serving", b"serving"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "handle", b"handle", "model", b"model", "options", b"options", "own_state", b"own_state", "serving", b"serving"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SetHandle: _TypeAlias = SetHandle  # noqa: Y015
+
+@_typing.final
+class SetSignature(_message.Message):
+    """Replaces a model's signature with the analysed one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    model: _builtins.int
+    @_builtins.property
+    def signature(self) -> _model_pb2.Signature: ...
+    def __init__(
+        self,
+        *,
+        model: _builtins.int = ...,
+        signature: _model_pb2.Signature | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["signature", b"signature"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "signature", b"signature"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetSignature: _TypeAlias = SetSignature  # noqa: Y015
 
 @_typing.final
 class IsolatedRetry(_message.Message):
@@ -456,25 +497,76 @@ class Inspection(_message.Message):
 
     FILES_FIELD_NUMBER: _builtins.int
     NATIVE_FIELD_NUMBER: _builtins.int
+    RANDOM_FIELD_NUMBER: _builtins.int
+    WIDE_CONSTANT_FIELD_NUMBER: _builtins.int
+    WIDE_NODE_FIELD_NUMBER: _builtins.int
+    PARTIAL_FIELD_NUMBER: _builtins.int
     native: _builtins.str
     """Why loading this runs native code of the client's; empty if it does not."""
+    wide_constant: _builtins.str
+    """A constant that needs more than 32 bits, and a node whose results may need more; each empty if there is none."""
+    wide_node: _builtins.str
+    partial: _builtins.bool
+    """Whether the other files could tell more, as when they hold integer constants."""
     @_builtins.property
     def files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """All the files that the staged ones refer to, relative to the folder."""
+
+    @_builtins.property
+    def random(self) -> _model_pb2.Randomness:
+        """Set if it has random operators."""
 
     def __init__(
         self,
         *,
         files: _abc.Iterable[_builtins.str] | None = ...,
         native: _builtins.str = ...,
+        random: _model_pb2.Randomness | None = ...,
+        wide_constant: _builtins.str = ...,
+        wide_node: _builtins.str = ...,
+        partial: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["random", b"random"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "native", b"native"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "native", b"native", "partial", b"partial", "random", b"random", "wide_constant", b"wide_constant", "wide_node", b"wide_node"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Inspection: _TypeAlias = Inspection  # noqa: Y015
+
+@_typing.final
+class Analyse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    BACKGROUND_FIELD_NUMBER: _builtins.int
+    background: _builtins.bool
+    """Nobody waits for it, so it yields to other work."""
+    @_builtins.property
+    def source(self) -> Global___Staged: ...
+    @_builtins.property
+    def signature(self) -> _model_pb2.Signature: ...
+    @_builtins.property
+    def device(self) -> _model_pb2.Device:
+        """The device that it is loaded on, which picks a package's variant."""
+
+    def __init__(
+        self,
+        *,
+        source: Global___Staged | None = ...,
+        signature: _model_pb2.Signature | None = ...,
+        device: _model_pb2.Device | None = ...,
+        background: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "signature", b"signature", "source", b"source"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["background", b"background", "device", b"device", "signature", b"signature", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Analyse: _TypeAlias = Analyse  # noqa: Y015
 
 @_typing.final
 class CompileModel(_message.Message):

@@ -193,8 +193,11 @@ class Source(_message.Message):
     MAIN_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
     LABEL_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
     label: _builtins.str
     """What to call it in status and errors. It has no effect on the result."""
+    origin: _builtins.str
+    """The name of its folder or repository, with which status tells two of one label apart."""
     @_builtins.property
     def main(self) -> Global___Blob: ...
     @_builtins.property
@@ -207,10 +210,11 @@ class Source(_message.Message):
         main: Global___Blob | None = ...,
         files: _abc.Mapping[_builtins.str, Global___Blob] | None = ...,
         label: _builtins.str = ...,
+        origin: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["main", b"main"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "label", b"label", "main", b"main"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "label", b"label", "main", b"main", "origin", b"origin"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -395,16 +399,19 @@ class Port(_message.Message):
     SHAPE_FIELD_NUMBER: _builtins.int
     RANKED_FIELD_NUMBER: _builtins.int
     PREDICTION_FIELD_NUMBER: _builtins.int
+    UNUSED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     type: _builtins.str
     """In onnxruntime's spelling, such as "tensor(float)" or "seq(map(int64,tensor(float)))"."""
     ranked: _builtins.bool
     """False where the model does not declare a rank."""
+    unused: _builtins.bool
+    """An input that no node reads. A run may give it no value."""
     @_builtins.property
     def shape(self) -> _containers.RepeatedCompositeFieldContainer[Global___Port.Dimension]: ...
     @_builtins.property
     def prediction(self) -> Global___Prediction:
-        """For a tensor output whose rank could be inferred."""
+        """For a tensor output whose rank could be inferred. It holds while input axes of one name are of one size."""
 
     def __init__(
         self,
@@ -414,10 +421,11 @@ class Port(_message.Message):
         shape: _abc.Iterable[Global___Port.Dimension] | None = ...,
         ranked: _builtins.bool = ...,
         prediction: Global___Prediction | None = ...,
+        unused: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prediction", b"prediction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "prediction", b"prediction", "ranked", b"ranked", "shape", b"shape", "type", b"type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "prediction", b"prediction", "ranked", b"ranked", "shape", b"shape", "type", b"type", "unused", b"unused"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -485,13 +493,57 @@ Global___Metadata: _TypeAlias = Metadata  # noqa: Y015
 class Signature(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    class _Analysis:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _AnalysisEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Signature._Analysis.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        FIRST_VERSION: Signature._Analysis.ValueType  # 0
+        """From cotile 0.1, which has no `batch_dimensions`."""
+        PENDING: Signature._Analysis.ValueType  # 1
+        """They are unset, and a notice will bring them."""
+        DONE: Signature._Analysis.ValueType  # 2
+
+    class Analysis(_Analysis, metaclass=_AnalysisEnumTypeWrapper):
+        """The state of the predictions, `unmergeable` and `batch_dimensions`."""
+
+    FIRST_VERSION: Signature.Analysis.ValueType  # 0
+    """From cotile 0.1, which has no `batch_dimensions`."""
+    PENDING: Signature.Analysis.ValueType  # 1
+    """They are unset, and a notice will bring them."""
+    DONE: Signature.Analysis.ValueType  # 2
+
+    @_typing.final
+    class BatchDimensionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     INPUTS_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     INITIALIZERS_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
     UNMERGEABLE_FIELD_NUMBER: _builtins.int
+    ANALYSIS_FIELD_NUMBER: _builtins.int
+    BATCH_DIMENSIONS_FIELD_NUMBER: _builtins.int
     unmergeable: _builtins.str
     """Why requests cannot be batched along their first axis; empty if nothing speaks against it."""
+    analysis: Global___Signature.Analysis.ValueType
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Port]: ...
     @_builtins.property
@@ -502,6 +554,10 @@ class Signature(_message.Message):
 
     @_builtins.property
     def metadata(self) -> Global___Metadata: ...
+    @_builtins.property
+    def batch_dimensions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The named dimensions that count a batch's rows, each with why they may not stay apart, or empty if they do."""
+
     def __init__(
         self,
         *,
@@ -510,10 +566,12 @@ class Signature(_message.Message):
         initializers: _abc.Iterable[Global___Port] | None = ...,
         metadata: Global___Metadata | None = ...,
         unmergeable: _builtins.str = ...,
+        analysis: Global___Signature.Analysis.ValueType = ...,
+        batch_dimensions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["initializers", b"initializers", "inputs", b"inputs", "metadata", b"metadata", "outputs", b"outputs", "unmergeable", b"unmergeable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["analysis", b"analysis", "batch_dimensions", b"batch_dimensions", "initializers", b"initializers", "inputs", b"inputs", "metadata", b"metadata", "outputs", b"outputs", "unmergeable", b"unmergeable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -841,6 +899,7 @@ class CompileOptions(_message.Message):
     WEIGHTLESS_FIELD_NUMBER: _builtins.int
     HOST_COMPILE_FIELD_NUMBER: _builtins.int
     BUILD_OPTIONS_FIELD_NUMBER: _builtins.int
+    SEEDED_FIELD_NUMBER: _builtins.int
     mode: Global___CompileOptions.Mode.ValueType
     embed: _builtins.bool
     """Keep the context inside the ONNX file, not beside it."""
@@ -855,6 +914,8 @@ class CompileOptions(_message.Message):
     """OpenVINO's NPU compiler mode for dynamic shapes."""
     build_options: _builtins.str
     """For OpenCL C: the compiler's options, such as "-DTILE=16"."""
+    seeded: _builtins.bool
+    """Keep what onnxruntime seeds each random operator by. The daemon sets this for a load that has a seed."""
     @_builtins.property
     def flags(self) -> _containers.RepeatedScalarFieldContainer[Global___CompileOptions.Flag.ValueType]: ...
     @_builtins.property
@@ -895,10 +956,11 @@ class CompileOptions(_message.Message):
         weightless: _builtins.bool = ...,
         host_compile: _builtins.bool = ...,
         build_options: _builtins.str = ...,
+        seeded: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bounds", b"bounds", "build_options", b"build_options", "dims", b"dims", "disable_cpu_fallback", b"disable_cpu_fallback", "disabled_optimizers", b"disabled_optimizers", "embed", b"embed", "flags", b"flags", "host_compile", b"host_compile", "log_level", b"log_level", "log_verbosity", b"log_verbosity", "mode", b"mode", "optimization", b"optimization", "precision", b"precision", "provider_options", b"provider_options", "session_config", b"session_config", "shapes", b"shapes", "weightless", b"weightless"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bounds", b"bounds", "build_options", b"build_options", "dims", b"dims", "disable_cpu_fallback", b"disable_cpu_fallback", "disabled_optimizers", b"disabled_optimizers", "embed", b"embed", "flags", b"flags", "host_compile", b"host_compile", "log_level", b"log_level", "log_verbosity", b"log_verbosity", "mode", b"mode", "optimization", b"optimization", "precision", b"precision", "provider_options", b"provider_options", "seeded", b"seeded", "session_config", b"session_config", "shapes", b"shapes", "weightless", b"weightless"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -930,6 +992,32 @@ class Placement(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Placement: _TypeAlias = Placement  # noqa: Y015
+
+@_typing.final
+class Randomness(_message.Message):
+    """What kinds of random operator a model has."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEEDED_FIELD_NUMBER: _builtins.int
+    DROPOUT_FIELD_NUMBER: _builtins.int
+    seeded: _builtins.bool
+    """One with a seed of its own."""
+    dropout: _builtins.bool
+    """A training dropout with no seed. It draws from a generator that the whole process shares."""
+    def __init__(
+        self,
+        *,
+        seeded: _builtins.bool = ...,
+        dropout: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropout", b"dropout", "seeded", b"seeded"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Randomness: _TypeAlias = Randomness  # noqa: Y015
 
 @_typing.final
 class Record(_message.Message):
@@ -1023,6 +1111,7 @@ class Record(_message.Message):
     KERNELS_FIELD_NUMBER: _builtins.int
     LABEL_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    RANDOM_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     kind: Global___Record.Kind.ValueType
     dynamic: _builtins.bool
@@ -1052,6 +1141,10 @@ class Record(_message.Message):
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What the user should know of the result, such as a fall-back to the CPU."""
 
+    @_builtins.property
+    def random(self) -> Global___Randomness:
+        """Set at a load, if the model has random operators. Each handle then has a state of its own."""
+
     def __init__(
         self,
         *,
@@ -1069,10 +1162,11 @@ class Record(_message.Message):
         kernels: _abc.Iterable[Global___Kernel] | None = ...,
         label: _builtins.str = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        random: Global___Randomness | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "signature", b"signature"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "random", b"random", "signature", b"signature"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["built_by", b"built_by", "dynamic", b"dynamic", "files", b"files", "format", b"format", "kernels", b"kernels", "kind", b"kind", "label", b"label", "main", b"main", "options", b"options", "placement", b"placement", "precision", b"precision", "signature", b"signature", "targets", b"targets", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["built_by", b"built_by", "dynamic", b"dynamic", "files", b"files", "format", b"format", "kernels", b"kernels", "kind", b"kind", "label", b"label", "main", b"main", "options", b"options", "placement", b"placement", "precision", b"precision", "random", b"random", "signature", b"signature", "targets", b"targets", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

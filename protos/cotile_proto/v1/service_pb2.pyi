@@ -194,7 +194,7 @@ class Reply(_message.Message):
     WARNING_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """0 for a notice: a Failure when the tile or the connection is lost, Loaded when the model behind
-    a name was replaced, or a warning.
+    a name was replaced or its analysis has ended, or a warning.
     """
     warning: _builtins.str
     @_builtins.property
@@ -606,8 +606,11 @@ class Serving(_message.Message):
     BATCHING_FIELD_NUMBER: _builtins.int
     BUCKETS_FIELD_NUMBER: _builtins.int
     PAD_VALUES_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
     batching: _builtins.bool
     """Batch this client's requests with those of others that asked for it."""
+    seed: _builtins.int
+    """Seeds the handle's random operators, as onnxruntime.set_seed does."""
     @_builtins.property
     def buckets(self) -> _containers.MessageMap[_builtins.str, Global___Serving.Sizes]:
         """Pad a named dimension up to the next of these sizes."""
@@ -622,12 +625,15 @@ class Serving(_message.Message):
         batching: _builtins.bool = ...,
         buckets: _abc.Mapping[_builtins.str, Global___Serving.Sizes] | None = ...,
         pad_values: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        seed: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "buckets", b"buckets", "pad_values", b"pad_values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "batching", b"batching", "buckets", b"buckets", "pad_values", b"pad_values", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
+    _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
 
 Global___Serving: _TypeAlias = Serving  # noqa: Y015
 
@@ -641,12 +647,15 @@ class LoadRequest(_message.Message):
     SERVING_FIELD_NUMBER: _builtins.int
     PROGRAM_FIELD_NUMBER: _builtins.int
     HANDLE_FIELD_NUMBER: _builtins.int
+    SERVE_FIRST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """With a source: keep the model loaded under this name, for every client."""
     program: _builtins.bool
     """The source is OpenCL C or SPIR-V, not a model."""
     handle: _builtins.int
     """To load again after a loss, under the handle that the client knows. 0 for a new handle."""
+    serve_first: _builtins.bool
+    """Answer as soon as the model can run, even while its analysis is pending. Buckets still wait for that."""
     @_builtins.property
     def source(self) -> _model_pb2.Source:
         """Unset to open the model that `name` names."""
@@ -664,10 +673,11 @@ class LoadRequest(_message.Message):
         serving: Global___Serving | None = ...,
         program: _builtins.bool = ...,
         handle: _builtins.int = ...,
+        serve_first: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "serving", b"serving", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "name", b"name", "options", b"options", "program", b"program", "serving", b"serving", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "name", b"name", "options", b"options", "program", b"program", "serve_first", b"serve_first", "serving", b"serving", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,46 +1,51 @@
-"""What a model's graph tells before any run: its outputs' shapes, and whether requests can be batched."""
+"""What a model's graph tells before any run: its outputs' shapes, and whether the rows of a batch stay apart."""
 
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
+from cotile_proto.errors import LimitExceeded
 from cotile_proto.v1.model_pb2 import Signature
 from cotiled.compile.analysis import batchability, skeleton
 
-_CPU_SECONDS = 30
+_CPU_SECONDS = 60
+#: Each takes a pass over the graph.
+_MOST_BATCH_DIMENSIONS = 8
 
 
 class _OutOfTime(BaseException):
     """Ends an analysis at its time limit. It is no Exception, so the libraries' handlers let it pass."""
 
 
-def annotate(signature: Signature, model_path: Path) -> None:
-    """Fills in the outputs' predictions and `unmergeable`. It must be called on the main thread.
-
-    It never fails: a model that defeats it, or takes too long, runs with no predictions and unbatched.
-    """
-    obstacle = batchability.obstacle_in_ports(signature)
-    signature.unmergeable = obstacle or "its graph could not be analysed"
-    for port in signature.outputs:
-        port.ClearField("prediction")
-    with suppress(Exception, _OutOfTime), _limited(_CPU_SECONDS):
+def annotate(signature: Signature, model_path: Path, *, plainly: bool = False) -> None:
+    """Fills in what the analysis finds, on the main thread. With `plainly`, it does nothing if that takes algebra."""
+    with _limited(_CPU_SECONDS):
+        obstacle, dimensions = batchability.obstacle_in_ports(signature), batchability.batch_dimensions(signature)
         model = skeleton.load(model_path, signature)
-        inference = skeleton.infer_plainly(model, signature, throughout=not obstacle)
+        inference = skeleton.infer_plainly(model, signature, throughout=bool(dimensions) or not obstacle)
         if inference is None:
+            if plainly:
+                return
             from cotiled.compile.analysis import symbolic  # It brings in sympy, which takes half a second.
 
             inference = symbolic.infer(model, signature)
-        for port in signature.outputs:
-            if port.type.startswith("tensor(") and port.name in inference.shapes:
-                port.prediction.SetInParent()
-                port.prediction.dims.extend(inference.shapes[port.name])
-        signature.unmergeable = obstacle or batchability.obstacle_in_graph(model, signature, inference)
+        obstacle = obstacle or batchability.obstacle_to_stacking(model, signature, inference)
+        obstacles = dict.fromkeys(dimensions, f"only {_MOST_BATCH_DIMENSIONS} batch dimensions are analysed")
+        for name in dimensions[:_MOST_BATCH_DIMENSIONS]:
+            obstacles[name] = batchability.obstacle_along(name, model, signature, inference)
+    for port in signature.outputs:
+        port.ClearField("prediction")
+        if port.type.startswith("tensor(") and port.name in inference.shapes:
+            port.prediction.SetInParent()
+            port.prediction.dims.extend(inference.shapes[port.name])
+    signature.batch_dimensions.update(obstacles)
+    signature.unmergeable, signature.analysis = obstacle, Signature.DONE
 
 
 @contextmanager
 def _limited(seconds: float) -> Iterator[None]:
-    """Limits the block's processor time. With wall time, what is cached would depend on the host's load."""
+    """Limits the block's processor time. With wall time, the outcome would depend on the host's load."""
 
     def interrupt(*_: object) -> None:
         raise _OutOfTime
@@ -49,6 +54,8 @@ def _limited(seconds: float) -> Iterator[None]:
     try:
         signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
         yield
+    except _OutOfTime:
+        raise LimitExceeded(f"the analysis took more than {seconds:g} s of processor time") from None
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)

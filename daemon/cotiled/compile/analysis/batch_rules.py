@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from cotiled.compile.analysis.skeleton import BROADCASTING
+
 
 @dataclass(frozen=True)
 class Use:
@@ -35,6 +37,26 @@ class Use:
 
     def onwards(self, default: int) -> bool:
         return self.spares(range(self.attributes.get("axis", default) % self.rank, self.rank))
+
+
+def _aligned(use: Use) -> bool:
+    """The rule for broadcasting: the batch axes must meet, counting from the last axis."""
+    return len({axis - use.ranks[index] for index, axis in use.axes.items()}) == 1
+
+
+def _gemm(use: Use) -> bool:
+    return len(use.axes) == 1 or (use.axes.keys() == {0, 2} and (use.axes[2], use.ranks[2]) == (0, 2))
+
+
+def _einsum(use: Use) -> bool:
+    """Every batch axis must have one label. Within an ellipsis, that is its distance from the ellipsis's end."""
+    terms = use.attributes["equation"].decode().replace(" ", "").partition("->")[0].split(",")
+    labels: set[int | str] = set()
+    for index, axis in use.axes.items():
+        before, _, after = terms[index].partition("...")
+        labels.add([*before, *range(use.ranks[index] - len(before + after), 0, -1), *after][axis])
+    others = "".join(term for index, term in enumerate(terms) if index not in use.axes)
+    return len(labels) == 1 and not labels & set(others)
 
 
 def _softmax(use: Use) -> bool:
@@ -87,10 +109,10 @@ _GROUPS: dict[str, Callable[[Use], bool]] = {
     """Abs Acos Acosh Asin Asinh Atan Atanh BitCast BitwiseNot Cast Ceil Celu Clip Cos Cosh Dropout Elu Erf
     Exp Floor Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu Round
     Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu RegexFullMatch
-    Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max
-    Mean Min Mod Mul Or Pow PRelu StringConcat Sub Sum Where Xor CastLike
-    Concat Einsum Gemm MatMul Transpose com.microsoft.FusedMatMul com.microsoft.FusedGemm
-    com.microsoft.Gelu com.microsoft.FastGelu com.microsoft.QuickGelu""": lambda use: True,
+    CastLike Concat Transpose com.microsoft.Gelu com.microsoft.FastGelu com.microsoft.QuickGelu""": lambda use: True,
+    " ".join([*BROADCASTING, "PRelu MatMul com.microsoft.FusedMatMul"]): _aligned,
+    "Gemm com.microsoft.FusedGemm": _gemm,
+    "Einsum": _einsum,
     """ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
     ReduceSum ReduceSumSquare ConstantOfShape Expand Flatten OneHot Reshape Split Squeeze Tile Unsqueeze
     QuantizeLinear DequantizeLinear MatMulInteger QLinearMatMul com.microsoft.BiasGelu

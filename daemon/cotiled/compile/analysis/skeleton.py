@@ -10,13 +10,17 @@ import onnx
 import onnx.inliner
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from cotile_proto.v1.model_pb2 import Formula, Signature
+from cotile_proto.tensors.shapes import NAMELESS
+from cotile_proto.v1.model_pb2 import Formula, Port, Signature
 
 #: A tensor with more elements than this holds weights, not sizes.
 SMALL = 256
 _DATA = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data", "string_data")
-#: Dimensions of these names need not agree.
-_NO_NAMES = ("", "?", "None", "-1")
+BROADCASTING = {
+    *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "Mean", "Sum", "Where", "StringConcat"),
+    *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "And", "Or", "Xor"),
+    *("BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
+}
 
 
 class Inference(NamedTuple):
@@ -61,6 +65,11 @@ def symbols(signature: Signature) -> dict[str, Formula]:
         symbol: Formula(axis=Formula.Axis(input=name, axis=axis))
         for (name, axis), symbol in reversed(_symbol_names(signature).items())
     }
+
+
+def name_of(dim: Port.Dimension) -> str:
+    """The name that a dimension shares with others of its size, if it has one."""
+    return "" if dim.name in NAMELESS else dim.name
 
 
 def opsets(model: ModelProto) -> dict[str, int]:
@@ -123,7 +132,7 @@ def _symbol_names(signature: Signature) -> dict[tuple[str, int], str]:
     """A plain identifier for each free input axis, whatever the model calls it."""
     found: dict[object, str] = {}
     return {
-        (port.name, axis): found.setdefault((port.name, axis) if dim.name in _NO_NAMES else dim.name, f"s{len(found)}")
+        (port.name, axis): found.setdefault(name_of(dim) or (port.name, axis), f"s{len(found)}")
         for port in signature.inputs
         for axis, dim in enumerate(port.shape)
         if not dim.HasField("size")

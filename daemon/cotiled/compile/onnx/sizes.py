@@ -1,6 +1,6 @@
 """Fixes a model's dimensions, and checks the options that name them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 import onnx
 
@@ -8,7 +8,7 @@ from cotile_proto.errors import InvalidArgument, Unsupported
 from cotile_proto.tensors.shapes import Contract
 from cotile_proto.text import listed
 from cotile_proto.v1.model_pb2 import CompileOptions, Signature
-from cotiled.drivers.common.model_file import ModelFile
+from cotiled.drivers.common.model_file import ModelFile, graphs
 
 
 def check(signature: Signature, dims: Mapping[str, int], options: CompileOptions) -> None:
@@ -25,7 +25,8 @@ def check(signature: Signature, dims: Mapping[str, int], options: CompileOptions
     for name, shape in shapes.items():
         if not contract.input(name).type.startswith("tensor") or min(shape, default=0) < 0:
             raise InvalidArgument(f"input {name!r} cannot have the shape {list(shape)}")
-    sizes = contract.check_shapes(shapes)
+    contract.check_shapes(shapes)
+    sizes = contract.sizes(shapes) or {}
     for name, size in dims.items():
         if size < 0:
             raise InvalidArgument(f"dimension {name!r} cannot be {size}: a size is 0 or more")
@@ -48,3 +49,22 @@ def fix(model: ModelFile, dims: Mapping[str, int], options: CompileOptions) -> N
         for dim in shape.dim:
             if dim.dim_param in dims:
                 dim.dim_value = dims[dim.dim_param]
+    if options.shapes:
+        _forget_shapes(model.proto)
+        _drop_empty_parts(model.proto, {name for name, shape in options.shapes.items() if 0 in shape.dims})
+
+
+def _forget_shapes(model: onnx.ModelProto) -> None:
+    """Removes the shapes that a model declares for its results. They may be untrue of a variant's inputs."""
+    for graph in graphs(model):
+        del graph.value_info[:]
+        for value in graph.output:
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+
+
+def _drop_empty_parts(model: onnx.ModelProto, empty: Set[str]) -> None:
+    """Leaves empty inputs, such as a decoder's first cache, out of each Concat. Few compilers take an empty tensor."""
+    for node in model.graph.node:
+        if node.op_type == "Concat" and (parts := [name for name in node.input if name not in empty]):
+            node.input[:] = parts

@@ -130,19 +130,19 @@ def _subgraphs(attribute: onnx.AttributeProto) -> Iterable[onnx.GraphProto]:
     return (attribute.g, *attribute.graphs) if attribute.HasField("g") else attribute.graphs
 
 
-def _graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
+def graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
     return itertools.chain([model.graph], *map(_subgraphs, _attributes(model)))
 
 
 def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    bodies = [graph.node for graph in _graphs(model)] + [function.node for function in model.functions]
+    bodies = [graph.node for graph in graphs(model)] + [function.node for function in model.functions]
     return itertools.chain(*bodies)
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Yields every tensor of the model, the main graph's initializers first."""
     sparse: list[onnx.SparseTensorProto] = []
-    for graph in _graphs(model):
+    for graph in graphs(model):
         yield from graph.initializer
         sparse += graph.sparse_initializer
     for attribute in _attributes(model):
@@ -150,6 +150,23 @@ def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         sparse += (attribute.sparse_tensor, *attribute.sparse_tensors)
     for tensor in sparse:
         yield from (tensor.values, tensor.indices)
+
+
+def constants(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+    """Yields the initializers and the tensors of Constant and ConstantOfShape nodes, at any depth, by name."""
+    for graph in graphs(model):
+        yield from ((tensor.name, tensor) for tensor in graph.initializer)
+    for node in nodes(model):
+        for attribute in node.attribute if node.op_type in ("Constant", "ConstantOfShape") else ():
+            if attribute.HasField("t"):
+                yield node.output[0], attribute.t
+            elif integers := [attribute.i] if attribute.HasField("i") else attribute.ints:
+                yield node.output[0], onnx.helper.make_tensor("", onnx.TensorProto.INT64, [len(integers)], integers)
+
+
+def as_text(field: str | bytes) -> str:
+    """A text field, for display. protobuf gives bytes for one that is not UTF-8."""
+    return field if isinstance(field, str) else field.decode(errors="replace")
 
 
 def _name(given: str | bytes) -> str:

@@ -1,14 +1,14 @@
 """A model's inputs, outputs and metadata, as an in-process session shows them."""
 
 import re
-from collections.abc import Iterable
 from typing import Any
 
 from cotile_proto.errors import InvalidModel
 from cotile_proto.v1.model_pb2 import Metadata, Port, Signature
-from cotiled.drivers.common.model_file import ModelFile
+from cotiled.drivers.common.model_file import ModelFile, as_text, graphs, nodes
 from cotiled.drivers.common.reference import parse, plain_message
 
+_TEXT_FIELDS = ("producer_name", "graph_name", "domain", "description", "graph_description")
 _TOO_NEW = re.compile(r"Opset \d+ is under development|official support|Unsupported model IR version", re.I)
 
 
@@ -36,38 +36,45 @@ def _parsed(model: ModelFile) -> Any:
 def signature_of(core: Any, model: ModelFile) -> Signature:
     """`core` is a session's compiled core."""
     # onnxruntime shows [] for a scalar and for an unknown rank alike.
-    declared = (*model.proto.graph.input, *model.proto.graph.output) if model.proto else ()
-    ranked = {value.name for value in declared if value.type.tensor_type.HasField("shape")}
+    values = (*model.proto.graph.input, *model.proto.graph.output) if model.proto else ()
+    shapes = {value.name: value.type.tensor_type.shape for value in values if value.type.tensor_type.HasField("shape")}
 
-    def ports(arguments: Iterable[Any]) -> list[Port]:
-        return [
-            Port(
-                name=argument.name,
-                type=argument.type,
-                shape=map(_dimension, argument.shape),
-                ranked=bool(argument.shape) or argument.name in ranked,
-            )
-            for argument in arguments
-        ]
+    def port(argument: Any) -> Port:
+        try:
+            shape = argument.shape
+        except UnicodeDecodeError:
+            dims = shapes[argument.name].dim
+            shape = [dim.dim_value if dim.HasField("dim_value") else as_text(dim.dim_param) for dim in dims]
+        ranked = bool(shape) or argument.name in shapes
+        return Port(name=argument.name, type=argument.type, shape=map(_dimension, shape), ranked=ranked)
 
     try:
-        meta = core.model_meta
-        return Signature(
-            inputs=ports(core.inputs_meta),
-            outputs=ports(core.outputs_meta),
-            initializers=ports(core.overridable_initializers),
-            metadata=Metadata(
-                producer_name=meta.producer_name,
-                graph_name=meta.graph_name,
-                domain=meta.domain,
-                description=meta.description,
-                graph_description=meta.graph_description,
-                version=meta.version,
-                custom=meta.custom_metadata_map,
-            ),
+        signature = Signature(
+            inputs=map(port, core.inputs_meta),
+            outputs=map(port, core.outputs_meta),
+            initializers=map(port, core.overridable_initializers),
+            metadata=_metadata(core, model),
         )
     except UnicodeDecodeError:
-        raise InvalidModel("the model has a name or metadata that is not UTF-8; export it again") from None
+        raise InvalidModel("the model has an input or output whose name is not UTF-8; export it again") from None
+    if model.proto:
+        used = {name for node in nodes(model.proto) for name in node.input}
+        used.update(value.name for graph in graphs(model.proto) for value in graph.output)
+        for each in signature.inputs:
+            each.unused = each.name not in used
+    return signature
+
+
+def _metadata(core: Any, model: ModelFile) -> Metadata:
+    if proto := model.proto:
+        texts = proto.producer_name, proto.graph.name, proto.domain, proto.doc_string, proto.graph.doc_string
+        custom = {as_text(entry.key): as_text(entry.value) for entry in proto.metadata_props}
+    else:
+        meta = core.model_meta
+        texts = meta.producer_name, meta.graph_name, meta.domain, meta.description, meta.graph_description
+        custom = meta.custom_metadata_map
+    fields: dict[str, Any] = dict(zip(_TEXT_FIELDS, map(as_text, texts), strict=True))
+    return Metadata(**fields, version=core.model_meta.version, custom=custom)
 
 
 def _dimension(dim: int | str | None) -> Port.Dimension:

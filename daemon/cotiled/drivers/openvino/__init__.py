@@ -2,4 +2,4 @@
 
 from cotiled.drivers.spec import DriverSpec, Extra
 
-SPEC = DriverSpec(extras={"openvino": Extra("openvino", "openvino")})
+SPEC = DriverSpec(extras={"openvino": Extra("openvino", "openvino")}, narrows_integers=lambda _: True)

@@ -12,7 +12,7 @@ from cotile_proto.text import listed
 from cotile_proto.v1.model_pb2 import CompileOptions, Device, Placement, Record
 from cotiled.drivers.common import folders
 from cotiled.drivers.common.job import Job, Unit
-from cotiled.drivers.common.model_file import ModelFile
+from cotiled.drivers.common.model_file import ModelFile, as_text
 from cotiled.drivers.openvino import library
 
 _BLOB = "model.blob"
@@ -88,7 +88,7 @@ def compile_blob(model_path: Path, target: Device, options: CompileOptions, outp
         reason = library.plain_message(error).replace(f"{model_path.parent}/", "")
         raise CompileError(f"{target.name} cannot compile the model: {reason}; try an ort device") from None
     (output / _BLOB).write_bytes(blob.getbuffer())
-    nodes = [f"{node.op_type} {node.name}".strip() for node in graph.node]
+    nodes = [f"{node.op_type} {as_text(node.name)}".strip() for node in graph.node]
     record = Record(kind=Record.OPENVINO_BLOB, main=_BLOB, precision=precision, options=options)
     record.placement.append(Placement(provider=target.name, nodes=nodes))
     if source.proto.ir_version >= 4 and (fixed := [v.name for v in graph.input if v.name in constants]):
@@ -164,7 +164,4 @@ def _read(path: Path, extents: dict[str, list[_Extent]], ports: list[ValueInfoPr
     steps = ov.preprocess.PrePostProcessor(model)
     for index, value in enumerate(ports[len(extents) :]):
         steps.output(index).tensor().set_element_type(library.element_type(value.type.tensor_type.elem_type))
-    model = steps.build()
-    for port, value in zip((*model.inputs, *model.outputs), ports, strict=True):
-        port.get_tensor().add_names({value.name})
-    return model
+    return steps.build()

@@ -3,7 +3,8 @@
 import math
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from cotile_proto.errors import Cancelled, DeviceLost, Error, RunFailed, Unsupported
 from cotile_proto.tensors import dtypes
+from cotile_proto.v1.model_pb2 import Port, Record
 from cotiled.drivers.base import Array, Call, Engine, HostValue
 from cotiled.drivers.openvino import library
 
@@ -30,13 +32,19 @@ class OpenVinoEngine(Engine):
     With `has_streams`, contended runs get a second import, with a stream for each core, when first needed.
     """
 
-    def __init__(self, open_model: Callable[[bool], Any], *, has_streams: bool) -> None:
+    def __init__(self, open_model: Callable[[bool], Any], record: Record, *, has_streams: bool) -> None:
         self._model = open_model(False)
-        self._streamed = None if has_streams else self._model
+        #: A second import, or a second try, would repeat or skip random draws.
+        self.stateful = record.HasField("random")
+        self._streamed = None if has_streams and not self.stateful else self._model
         self._opening = threading.Lock()
         #: Requests with no output bound, for contended runs and others. Making one can wait for a whole run.
         self.spare: dict[bool, list[Any]] = {True: [], False: []}
-        self.inputs, self.outputs = _ports(self._model.inputs), _ports(self._model.outputs)
+        self.inputs = _ports(self._model.inputs, record.signature.inputs)
+        self.outputs = _ports(self._model.outputs, record.signature.outputs)
+        #: The outputs that are one tensor with another port, whose memory they must not be given.
+        names = Counter(name for port in (*self._model.inputs, *self._model.outputs) for name in port.names)
+        self.aliases = {i for i, port in enumerate(self._model.outputs) if any(names[name] > 1 for name in port.names)}
         #: On the CPU there is no context to lose, whatever a node's name in a message may say.
         self.remote = self._model.get_property("EXECUTION_DEVICES") != ["CPU"]
         # Attributes go in this order, so the blob that this holds outlives the models.
@@ -73,9 +81,9 @@ class _OpenVinoCall(Call):
         self._outputs = [(engine.outputs[name], target) for name, target in outputs.items()]
         self._targets = {
             port.position: target
-            for name, (port, target) in zip(outputs, self._outputs, strict=True)
+            for port, target in self._outputs
             if target is not None and port.kind.bits >= 8 and target.dtype.name == port.kind.numpy
-            if name not in inputs  # OpenVINO would take that target for the input, too.
+            if not engine.stateful and port.position not in engine.aliases
         }
         self._packed = [name for name in inputs if engine.inputs[name].kind.bits < 8]
         self._narrowed = [name for name, array in inputs.items() if array.size and array.dtype.name in _NARROWED]
@@ -141,10 +149,11 @@ class _OpenVinoCall(Call):
         return DeviceLost(message) if self._engine.remote and _CONTEXT_GONE.search(message) else RunFailed(message)
 
 
-def _ports(ports: list[Any]) -> dict[str, _Port]:
-    """Indexes ports by name. Outputs that are one tensor may share their names, and then either serves."""
+def _ports(ports: list[Any], declared: Sequence[Port]) -> dict[str, _Port]:
+    """Indexes ports by the model's own names. OpenVINO keeps their order, and may change what they are called."""
     kinds = {library.element_type(number): dtypes.TYPES[number] for number in library.TYPE_NAMES}
-    return {name: _Port(i, kinds[port.element_type]) for i, port in enumerate(ports) for name in port.names}
+    pairs = enumerate(zip(ports, declared, strict=True))
+    return {ours.name: _Port(position, kinds[port.element_type]) for position, (port, ours) in pairs}
 
 
 def _tensor(array: Array) -> Any:

@@ -28,7 +28,7 @@ class OpenVinoDriver(Driver):
         self.slots = host.usable_cores() if device.type == "cpu" else 1
         self.slots_are_cores = self.slots > 1
 
-    def load(self, folder: Path, record: Record) -> Engine:
+    def load(self, folder: Path, record: Record, seed: int | None = None) -> Engine:
         device = self._device
         if record.kind != Record.OPENVINO_BLOB:
             raise InvalidModel(f"{device.name} runs only what it compiled itself; load the source ONNX model")
@@ -48,4 +48,4 @@ class OpenVinoDriver(Driver):
                 reason = library.plain_message(error)
                 raise InvalidModel(f"{device.name} cannot load the compiled model: {reason}") from None
 
-        return OpenVinoEngine(open_model, has_streams=self.slots_are_cores)
+        return OpenVinoEngine(open_model, record, has_streams=self.slots_are_cores)

@@ -8,6 +8,8 @@ SPEC = DriverSpec(
     has_providers=True,
     builtin_devices=cpu.tiles,
     compiles_for_bounds=lambda device: device.provider != cpu.PROVIDER,
+    narrows_integers=lambda device: device.provider == "OpenVINOExecutionProvider",
+    takes_seeds=lambda device: device.provider == cpu.PROVIDER,
     cross_compiling={"QNNExecutionProvider": ("htp_arch", "soc_model")},
     package_options={"QNNExecutionProvider": {"backend_type": "htp"}},
 )

@@ -58,6 +58,7 @@ SESSION_CONFIG: dict[str, Kind] = {
     "session.graph_optimizations_loop_level": choice("0", "1", "2"),
     "session.qdq_matmulnbits_accuracy_level": choice("0", "1", "2", "3", "4"),
     "session.qdqisint8allowed": flag,
+    "session.set_denormal_as_zero": flag,
     "session.strict_shape_type_inference": flag,
     "session.use_deterministic_compute": flag,
     "session.x64quantprecision": flag,

@@ -25,18 +25,16 @@ _CONTEXT_GONE = re.compile(r"DEVICE_LOST|device (?:was |is )?lost|illegal memory
 class OrtEngine(Engine):
     """A loaded model. Thread counts are fixed, so contended runs get a second, one-thread session when first needed.
 
-    `open_session(contended)` makes a session.
+    `open_session(contended)` makes a session. A stateful model has only the first, and no run of it is tried twice.
     """
 
-    def __init__(self, open_session: Callable[[bool], Any]) -> None:
-        self._open_session = open_session
+    def __init__(self, open_session: Callable[[bool], Any], *, stateful: bool = False) -> None:
+        self._open_session, self.stateful = open_session, stateful
         self._session = open_session(False)
-        self._single_threaded: Any = None
+        self._single_threaded: Any = self._session if stateful else None
         self._opening = threading.Lock()
         self.types = {port.name: dtypes.of_tensor_type(port.type) for port in self._session.get_outputs()}
         self.on_host = self._session.get_providers() == ["CPUExecutionProvider"]
-        #: False once an output has not been written to the array that was bound to it.
-        self.predictable = True
 
     def session(self, contended: bool) -> Any:
         if not contended:
@@ -58,7 +56,7 @@ class _OrtCall(Call):
         self._engine, self._inputs, self._outputs = engine, inputs, outputs
         self._options = ort.RunOptions()
         self._options.log_severity_level = 4  # Failures go to the caller, and may quote tensor data.
-        self._in_place = all(map(_bindable, inputs.values())) and all(map(_bindable, outputs.values()))
+        self._in_place = not engine.stateful and all(map(_bindable, (*inputs.values(), *outputs.values())))
         self._results: list[HostValue] = list(outputs.values())
         self._bindings: dict[bool, tuple[Any, Any]] = {}
 
@@ -66,22 +64,19 @@ class _OrtCall(Call):
         self._options.terminate = True
 
     def run(self, contended: bool) -> list[HostValue]:
-        if not (self._in_place and self._engine.predictable):
-            return self._run_unbound(contended)
-        try:
-            if bound := self._bindings.get(contended):
-                bound[0].run_with_iobinding(bound[1], self._options)
-                return self._results
-            if self._bind_and_run(contended):
-                return self._results
-        except Exception:
-            pass  # Either the request is bad, and fails again, or the prediction was.
+        if self._in_place:
+            try:
+                if bound := self._bindings.get(contended):
+                    bound[0].run_with_iobinding(bound[1], self._options)
+                    return self._results
+                return self._bind_and_run(contended)
+            except Exception:
+                pass  # A bound run's error has no class. Either the request is bad, and fails again, or a binding was.
         results = self._run_unbound(contended)
-        self._engine.predictable = False
+        self._in_place = False
         return results
 
-    def _bind_and_run(self, contended: bool) -> bool:
-        """Runs with bound outputs. False if one went elsewhere, as an output that is an input or a constant does."""
+    def _bind_and_run(self, contended: bool) -> list[HostValue]:
         session = self._engine.session(contended)
         binding, addresses = core.SessionIOBinding(session), []
         for bind, arrays in ((binding.bind_input, self._inputs), (binding.bind_output, self._outputs)):
@@ -90,14 +85,15 @@ class _OrtCall(Call):
                 addresses.append(array.ctypes.data)
                 bind(name, _HOST, dtypes.from_numpy(array.dtype).number, array.shape, addresses[-1])
         session.run_with_iobinding(binding, self._options)
-        written = binding.get_outputs()
-        if [written[index].data_ptr() for index in range(len(written))] != addresses[len(self._inputs) :]:
-            return False
+        written, addresses = binding.get_outputs(), addresses[len(self._inputs) :]
+        if moved := {index for index, address in enumerate(addresses) if written[index].data_ptr() != address}:
+            # An output that is an input or a constant stays where it is.
+            return [_array(written[index]) if index in moved else each for index, each in enumerate(self._results)]
         # For an input that a device wants in its own memory, binding makes the copy: such a binding
         # would show the next run this run's input.
         if self._engine.on_host:
             self._bindings[contended] = session, binding
-        return True
+        return self._results
 
     def _run_unbound(self, contended: bool) -> list[HostValue]:
         session, names = self._engine.session(contended), list(self._outputs)

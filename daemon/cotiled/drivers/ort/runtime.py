@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ from cotile_proto.v1.model_pb2 import Device, Record
 from cotiled import host
 from cotiled.config.settings import Settings
 from cotiled.drivers.base import Array, Call, Driver, Engine, HostValue
+from cotiled.drivers.ort import denormals
 from cotiled.drivers.ort.engine import OrtEngine
 from cotiled.drivers.ort.providers import provider_of
 from cotiled.drivers.ort.providers.base import CPU
+from cotiled.drivers.ort.seeds import Seed
 from cotiled.drivers.ort.sessions import Sessions
 
 
@@ -31,46 +34,59 @@ class OrtDriver(Driver):
         self.slots_are_cores = on_cpu and self.slots > 1
         self._lock = threading.RLock()
 
-    def load(self, folder: Path, record: Record) -> Engine:
+    def load(self, folder: Path, record: Record, seed: int | None = None) -> Engine:
+        stateful, own_seed = record.HasField("random"), Seed(seed)
         sessions = Sessions(self._provider, self._device, record.options)
+        if record.kind == Record.OPTIMIZED_ONNX and not sessions.on_cpu:  # A variant that the provider cannot take.
+            sessions = sessions.for_the_cpu()
 
         def open_session(contended: bool) -> Any:
+            threads = self.slots if self.slots_are_cores and not contended else 1
             try:
-                return sessions.load(
-                    folder / record.main, record.kind, self.slots if self.slots_are_cores and not contended else 1
-                )
+                with own_seed.in_force() if stateful else nullcontext():
+                    return sessions.load(folder / record.main, record.kind, threads)
             except (Error, MemoryError):
                 raise
             except Exception as error:
                 reason = sessions.explain(error).replace(f"{folder}/", "")
                 raise InvalidModel(f"{self._device.name} cannot load the model: {reason}") from None
 
-        if self._provider.exclusive:
-            return _ExclusiveEngine(lambda: OrtEngine(open_session), self._lock)
-        return OrtEngine(open_session)
+        def open_engine() -> Engine:
+            engine: Engine = OrtEngine(open_session, stateful=stateful)
+            if sessions.flushes_denormals:
+                engine = _GuardedEngine(engine, denormals.flushed)
+            return _GuardedEngine(engine, own_seed.dropping) if record.random.dropout and sessions.on_cpu else engine
+
+        return _ExclusiveEngine(open_engine, self._lock) if self._provider.exclusive else open_engine()
 
 
-class _ExclusiveEngine(Engine):
+class _GuardedEngine(Engine):
+    """An engine that makes each run inside a context."""
+
+    def __init__(self, engine: Engine, guard: Callable[[], AbstractContextManager[object]]) -> None:
+        self._held, self.guard = [engine], guard
+
+    def prepare(self, inputs: Mapping[str, HostValue], outputs: Mapping[str, Array | None]) -> Call:
+        return _GuardedCall(self._held[0].prepare(inputs, outputs), self)
+
+
+class _ExclusiveEngine(_GuardedEngine):
     """Loads, runs and unloads only while it holds the device's lock."""
 
     def __init__(self, load: Callable[[], Engine], lock: threading.RLock) -> None:
-        self.lock = lock
         with lock:
-            self._held = [load()]
+            super().__init__(load(), lambda: lock)
         weakref.finalize(self, _drop, self._held, lock)
 
-    def prepare(self, inputs: Mapping[str, HostValue], outputs: Mapping[str, Array | None]) -> Call:
-        return _ExclusiveCall(self._held[0].prepare(inputs, outputs), self)
 
-
-class _ExclusiveCall(Call):
-    def __init__(self, call: Call, engine: _ExclusiveEngine) -> None:
+class _GuardedCall(Call):
+    def __init__(self, call: Call, engine: _GuardedEngine) -> None:
         # Attributes go in this order, so the engine's finalizer is the last to hold the session.
         self._call = call
         self._engine = engine
 
     def run(self, contended: bool) -> list[HostValue]:
-        with self._engine.lock:
+        with self._engine.guard():
             return self._call.run(contended)
 
     def stop(self) -> None:

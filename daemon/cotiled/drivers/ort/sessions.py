@@ -1,6 +1,7 @@
 """Makes sessions. A compile job and a worker both come here, so what one proves the other can load."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from cotile_proto.errors import InvalidArgument, Unsupported
 from cotile_proto.text import listed
 from cotile_proto.v1.model_pb2 import CompileOptions, Device, Record, Signature
 from cotiled.drivers.common.reference import model_format, ort, plain_message
-from cotiled.drivers.ort import allowed
+from cotiled.drivers.ort import allowed, denormals
 from cotiled.drivers.ort.providers.base import CPU, Provider
 
 LEVELS = {
@@ -35,6 +36,15 @@ class Sessions:
     @property
     def on_cpu(self) -> bool:
         return self.provider.name == CPU
+
+    def for_the_cpu(self) -> "Sessions":
+        """Sessions that leave the provider out."""
+        options = CompileOptions(optimization=self.options.optimization, session_config=self.options.session_config)
+        return Sessions(Provider(), self.device, options)
+
+    @property
+    def flushes_denormals(self) -> bool:
+        return self.config().get(denormals.OPTION) == "1"
 
     def config(self) -> dict[str, str]:
         """The client's session configuration, checked."""
@@ -66,13 +76,14 @@ class Sessions:
         return made
 
     def start(self, path: Path, session_options: Any) -> Any:
-        session = ort.InferenceSession(
-            path,
-            session_options,
-            providers=[CPU] if self.on_cpu else None,
-            enable_fallback=False,
-            read_config_from_model=False,
-        )
+        with denormals.flushed() if self.flushes_denormals else nullcontext():
+            session = ort.InferenceSession(
+                path,
+                session_options,
+                providers=[CPU] if self.on_cpu else None,
+                enable_fallback=False,
+                read_config_from_model=False,
+            )
         if self.provider.name not in session.get_providers():
             raise Unsupported(f"{self.provider.name} did not start; check the driver of {self.device.name}")
         return session

@@ -24,7 +24,7 @@ class SyclDriver(Driver):
     def allocate(self, size: int) -> Memory:
         return self._memory(self._context, size)
 
-    def load(self, folder: Path, record: Record) -> Program:
+    def load(self, folder: Path, record: Record, seed: int | None = None) -> Program:
         if record.kind != Record.SPIRV:
             raise Unsupported(f"{self._context.name} runs kernels, not models; use an ort or openvino device")
         return SyclProgram(self._context, folder, record)

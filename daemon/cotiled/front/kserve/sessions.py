@@ -97,7 +97,9 @@ class Caller:
             if latest.instance.worker is attachment.worker:  # A request that waited must not undo a replacement.
                 named = latest
             if self._opened.get(name) is not named and ticket not in self._faults:
-                loaded = await self._registry.set_handle(self.session.handles, self._handles.get(name, 0), named)
+                # This session ends when its caller pauses, which must not start a random sequence again.
+                handles, number = self.session.handles, self._handles.get(name, 0)
+                loaded = await self._registry.set_handle(handles, number, named, own_state=False)
                 self._handles[name], self._opened[name] = loaded.handle, named
             return self._connection
 

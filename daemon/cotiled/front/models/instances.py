@@ -8,11 +8,12 @@ from contextlib import ExitStack, suppress
 from typing import Self
 
 from cotile_proto.errors import DeviceLost, Error, to_failure
-from cotile_proto.v1.internal_pb2 import Command, EngineWanted, LoadEngine, Response
-from cotile_proto.v1.model_pb2 import CompileOptions, Record, Source
+from cotile_proto.v1.internal_pb2 import Command, EngineWanted, Inspection, LoadEngine, Response, SetSignature
+from cotile_proto.v1.model_pb2 import CompileOptions, Record, Signature, Source
 from cotile_proto.v1.service_pb2 import CompileRequest
 from cotiled import host
 from cotiled.config.settings import LiveSettings
+from cotiled.front.models.caveats import caveats
 from cotiled.front.models.compiler import Compiler, Recipe
 from cotiled.front.models.quarantine import Quarantine
 from cotiled.front.models.sources import Sources
@@ -44,6 +45,17 @@ class ModelInstance:
         self.files = ExitStack()
         self.entries: dict[bytes, Entry] = {}
         self.fetching: set[asyncio.Task[None]] = set()
+        self.analysis: asyncio.Task[None] | None = None
+        self.analysis_is_urgent = False
+
+    @property
+    def pending(self) -> bool:
+        """Whether it is loaded, and its analysis has not ended."""
+        return bool(self.record and self.record.signature.analysis == Signature.PENDING)
+
+    def stop_analysis(self) -> None:
+        if self.analysis:
+            self.analysis.cancel()
 
     def drop_engines(self) -> None:
         self.process = None
@@ -58,6 +70,8 @@ class Reference:
 
     def __init__(self, instance: ModelInstance, on_idle: Callable[[ModelInstance], None]) -> None:
         self.instance, self._on_idle = instance, on_idle
+        #: Called when the instance's analysis has ended.
+        self.on_analysed: Callable[[], object] = lambda: None
         instance.references.add(self)
 
     def copy(self) -> "Reference":
@@ -136,8 +150,12 @@ class Instances:
             options = CompileOptions(shapes=wanted.shapes)
             options.MergeFrom(recipe.options)
             recipe = recipe._replace(options=options)
+        found = Inspection() if recipe.program else await self._sources.inspect(instance.source, instance.owners[0])
+        random = found.random if found.HasField("random") else None
+        warnings = [] if wanted else caveats(found, worker.device)
         while True:
             entry, cached = await self._compiler.entry(recipe, instance.owners[0], progress, rebuild=rebuild)
+            entry.record.MergeFrom(Record(random=random, warnings=warnings))
             load = LoadEngine(model=instance.id, folder=str(entry.files), record=entry.record, wanted=wanted)
             load.cached = cached and not entry.rebuilt
             try:
@@ -155,7 +173,10 @@ class Instances:
                 former.close()
             instance.entries[_engine_key(wanted)] = entry
             if not wanted:
-                instance.record = entry.record
+                if instance.record and not instance.pending:  # An analysis may have ended since the entry was read.
+                    signature = SetSignature(model=instance.id, signature=instance.record.signature)
+                    worker.tell(Command(set_signature=signature))
+                instance.record = instance.record or entry.record
                 instance.spirv = (entry.files / entry.record.main).read_bytes() if recipe.program else b""
             return process
 
@@ -241,5 +262,6 @@ class Instances:
             log.info("unloaded", model=instance.source.label, id=instance.id, device=device)
         del self.all[instance.id], self._by_key[device, instance.key]
         instance.worker.tell(Command(unload=instance.id))
+        instance.stop_analysis()
         instance.drop_engines()
         instance.files.close()

@@ -18,8 +18,8 @@ from cotile_proto.v1.internal_pb2 import Command, SetHandle
 from cotile_proto.v1.service_pb2 import Loaded, LoadRequest, OpenTile, Reply
 from cotiled.config.settings import LiveSettings
 from cotiled.front.identity import Identity
-from cotiled.front.models.handles import HandleTable, ModelHandle
-from cotiled.front.models.instances import Instances, ModelInstance, Reference
+from cotiled.front.models.handles import HandleLoader, HandleTable, ModelHandle
+from cotiled.front.models.instances import ModelInstance, Reference
 from cotiled.front.models.sources import Incomplete, Sources, files_of
 from cotiled.front.supervisor.devices import kind_of
 from cotiled.front.supervisor.placement import Placement
@@ -46,8 +46,9 @@ class NamedModel:
 
 
 class Registry:
-    def __init__(self, settings: LiveSettings, sources: Sources, instances: Instances, placement: Placement) -> None:
-        self._settings, self._sources, self._instances, self._placement = settings, sources, instances, placement
+    def __init__(self, settings: LiveSettings, sources: Sources, loader: HandleLoader, placement: Placement) -> None:
+        self._settings, self._sources, self._loader, self._placement = settings, sources, loader, placement
+        self._instances = loader.instances
         self._files = NameFiles(Path(settings.now.state_dir))
         self.all: dict[str, NamedModel] = {}
         #: Why a name that should be there is not.
@@ -76,23 +77,24 @@ class Registry:
         while arriving := [task for task in self.arriving.values() if not task.done()]:
             await asyncio.wait(arriving)
 
-    async def open(self, handles: HandleTable, name: str, number: int, progress: Progress) -> Loaded:
+    async def open(self, handles: HandleTable, request: LoadRequest, progress: Progress) -> Loaded:
         """Gives a client a handle that follows the name."""
+        name, number = request.name, request.handle
         former = handles.all.get(number)
         if former and former.name == name and name not in self.all:  # Unloaded, and its holder's worker was lost.
             with former.reference.copy() as reference:
                 return await handles.set(number, former._replace(reference=reference), progress)
         while True:
             named = await self.get(name)
-            loaded = await self.set_handle(handles, number, named, progress)
+            loaded = await self.set_handle(handles, number, named, progress, serve_first=request.serve_first)
             if self.all.get(name, named) is named:
                 return loaded
             number = loaded.handle  # It was replaced meanwhile, before this client was among its followers.
 
     async def set_handle(
-        self, handles: HandleTable, number: int, named: NamedModel, progress: Progress = lambda _: None
+        self, handles: HandleTable, number: int, named: NamedModel, progress: Progress = lambda _: None, **how: bool
     ) -> Loaded:
-        """Makes a client's handle stand for the model, on the client's own tile."""
+        """Makes a client's handle stand for the model, on the client's own tile. `how` is for the ModelHandle."""
         request, client = named.request, handles.client
         worker = client.worker = client.worker or named.instance.worker
         if kind_of(worker.device.name) != named.device:
@@ -106,7 +108,7 @@ class Registry:
             raise NotFound(f"the files of {request.name!r} have gone from the store; load it again") from None
         self._followers.add(handles)
         with reference:
-            handle = ModelHandle(reference, request.options, request.serving, request.name)
+            handle = ModelHandle(reference, request.options, request.serving, request.name, **how)
             return await handles.set(number, handle, progress)
 
     def check_may_set(
@@ -163,10 +165,11 @@ class Registry:
                 self._let_go(former)
 
     async def _move(self, handles: HandleTable, number: int, named: NamedModel) -> None:
-        if number not in handles.all:
+        if not (former := handles.all.get(number)):
             return
         try:
-            notice = Reply(loaded=await self.set_handle(handles, number, named))
+            how = {"serve_first": former.serve_first, "own_state": former.own_state}
+            notice = Reply(loaded=await self.set_handle(handles, number, named, lambda _: None, **how))
         except (DeviceLost, Cancelled):  # It opens the name again on its next worker, or it has let go.
             return
         except Error as error:
@@ -232,9 +235,10 @@ class Registry:
         await self._placement.claim(worker)
         with self._instances.hold(worker, request.source, request.options, _OWN_USER) as reference:
             check = SetHandle(model=reference.instance.id, serving=request.serving, options=request.options)
+            handle = ModelHandle(reference, request.options, request.serving)
             for attempts_left in range(3, -1, -1):
                 with suppress(DeviceLost) if attempts_left else ExitStack():
-                    await worker.call(await self._instances.load(reference.instance), Command(set_handle=check))
+                    await worker.call(await self._loader.load(handle), Command(set_handle=check))
                     break
             await self._set(request, reference)
 

@@ -29,8 +29,7 @@ class Incomplete(Exception):
 class Whole(NamedTuple):
     #: With the files that it needs and no others.
     source: Source
-    #: Why it is native code; empty if it is not.
-    native: str
+    inspection: Inspection
 
 
 def key_of(source: Source) -> str:
@@ -60,10 +59,10 @@ class Sources:
 
     async def complete(self, offered: Source, owner: str, leases: ExitStack, *, program: bool) -> Whole:
         """Returns a source with all its files, or raises Incomplete with what the client must supply next."""
-        source = Source(main=offered.main, label=offered.label[:200])
+        source = Source(main=offered.main, label=offered.label[:200], origin=offered.origin[:200])
         self.hold(source, owner, leases)
         if program:
-            return Whole(source, "a kernel")
+            return Whole(source, Inspection(native="a kernel"))
         inspection = await self._inspect(source, owner)
         if len(inspection.files) > _MOST_FILES:
             raise InvalidModel(f"the model has more than {_MOST_FILES} files; save its external data as one")
@@ -74,7 +73,12 @@ class Sources:
             source.files[name].CopyFrom(offered.files[name])
         if names:
             self.hold(source, owner, leases)
-        return Whole(source, inspection.native)
+        return Whole(source, await self.inspect(source, owner))
+
+    async def inspect(self, source: Source, owner: str) -> Inspection:
+        """What a job finds in a whole source, whose files the caller holds."""
+        inspection = await self._inspect(Source(main=source.main, label=source.label), owner)
+        return await self._inspect(source, owner) if inspection.partial and source.files else inspection
 
     async def read_local(self, files: ModelSource, owner: str, settings: Settings, leases: ExitStack) -> Source:
         """Brings a model of the daemon's own into the store, as a client would upload it."""
@@ -106,6 +110,16 @@ class Sources:
 
         known = self.store.inspection(source.main, key)
         return await self._inspecting.do(key, inspect) if known is None else known
+
+    @asynccontextmanager
+    async def readable(self, source: Source) -> AsyncIterator[Staged]:
+        """As `staged`, for a job that only parses the model. One that is a single file is read where it lies."""
+        if source.files:
+            async with self.staged(source) as staged:
+                yield staged
+        else:
+            path = await asyncio.to_thread(self.store.verified, source.main)
+            yield Staged(folder=str(path.parent), main=path.name, label=source.label)
 
     @asynccontextmanager
     async def staged(self, source: Source) -> AsyncIterator[Staged]:

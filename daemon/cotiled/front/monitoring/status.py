@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,8 +17,9 @@ from cotiled.config.settings import LiveSettings, Settings
 from cotiled.front.identity import Identity
 from cotiled.front.lifecycle import Lifecycle
 from cotiled.front.models.handles import HandleTable
-from cotiled.front.models.instances import Instances
+from cotiled.front.models.instances import Instances, ModelInstance
 from cotiled.front.models.registry import Registry
+from cotiled.front.models.sources import key_of
 from cotiled.front.supervisor import process
 from cotiled.front.supervisor.devices import DeviceCatalog
 from cotiled.front.supervisor.jobs import Jobs
@@ -38,6 +40,22 @@ class Client(Protocol):
 
 def policy_of(settings: Settings) -> Policy:
     return Policy(lts=settings.lts, sync_each_submission=settings.sync_each_submission)
+
+
+def distinct_labels(instances: Sequence[ModelInstance], restricted: Client | None) -> dict[int, str]:
+    """Each instance's label. Where different files share one, it gains their origin, or else their digest."""
+
+    def choices(instance: ModelInstance) -> tuple[str, str, str]:
+        source = instance.source
+        own = source.origin and (not restricted or restricted.owner == instance.owners[0])
+        located = f"{source.origin}/{source.label}" if own else source.label
+        return source.label, located, f"{located} ({key_of(source)[:6]})"
+
+    visible = [each for each in instances if not restricted or restricted.owner in each.owners]
+    files = Counter(label for each in {choices(instance) for instance in visible} for label in set(each))
+    return {
+        each.id: next((label for label in choices(each) if files[label] <= 1), choices(each)[-1]) for each in instances
+    }
 
 
 def _resident(pid: int) -> int:
@@ -101,6 +119,7 @@ class StatusReporter:
     def _add_models(self, result: Status, restricted: Client | None) -> None:
         """Adds the models and programs. `restricted` is a viewer who sees only named models and its own."""
         pushed = {entry.id: entry for worker in self.placement.workers.values() for entry in worker.statistics.models}
+        labels = distinct_labels([each for each in self.instances.all.values() if each.process], restricted)
         holders = [{handle.instance.id for handle in client.handles.all.values()} for client in self.clients()]
         for instance in self.instances.all.values():
             names = sorted(name for name, named in self.registry.all.items() if named.instance.key == instance.key)
@@ -111,7 +130,7 @@ class StatusReporter:
                 model.clients = sum(instance.id in held for held in holders)
                 model.MergeFrom(pushed.get(instance.id, ModelStatus()))
                 if visible:
-                    model.label, model.digest = instance.source.label, instance.source.main.digest
+                    model.label, model.digest = labels[instance.id], instance.source.main.digest
                 elif model.not_merged:
                     model.not_merged = "its rows are not independent"
                 (result.programs if instance.recipe.program else result.models).append(model)

@@ -9,13 +9,16 @@ from cotile_proto.tensors.shapes import Contract
 from cotile_proto.v1 import service_pb2 as pb
 from cotile_proto.v1.model_pb2 import Source
 from cotile_proto.v1.service_pb2 import Reply
+from cotiled import drivers
 from cotiled.config.settings import LiveSettings
 from cotiled.drivers.spec import KERNELS, MODELS
+from cotiled.front.models.analyses import Analyses
+from cotiled.front.models.caveats import caveats
 from cotiled.front.models.compiler import Compiler, Recipe
 from cotiled.front.models.handles import ModelHandle
 from cotiled.front.models.instances import Instances
 from cotiled.front.models.registry import Registry
-from cotiled.front.models.sources import Incomplete, Sources
+from cotiled.front.models.sources import Incomplete, Sources, Whole
 from cotiled.front.sessions.session import Session
 from cotiled.front.supervisor.devices import DeviceCatalog
 from cotiled.front.supervisor.placement import Placement
@@ -33,6 +36,7 @@ class ModelHandlers:
     _sources: Sources
     _compiler: Compiler
     _instances: Instances
+    _analyses: Analyses
     _registry: Registry
 
     async def upload(self, session: Session, piece: pb.UploadRequest, _: Progress) -> Reply:
@@ -43,8 +47,9 @@ class ModelHandlers:
 
     async def load(self, session: Session, request: pb.LoadRequest, progress: Progress) -> Reply:
         if not request.HasField("source"):
-            return Reply(loaded=await self._registry.open(session.handles, request.name, request.handle, progress))
+            return Reply(loaded=await self._registry.open(session.handles, request, progress))
         worker = await self._placement.bind(session.attachment, pb.OpenTile())
+        seeded = request.serving.HasField("seed") and drivers.spec_of(worker.device).takes_seeds(worker.device)
         if (KERNELS if request.program else MODELS) not in worker.device.capabilities:
             others = "a sycl device for kernels" if request.program else "ort:* or openvino:* for models"
             raise Unsupported(
@@ -59,10 +64,12 @@ class ModelHandlers:
                 session.identity, request.name, lambda named: named.instance.source.main == request.source.main
             )
 
-        async def load(sources: list[Source]) -> Reply:
-            options, handles = request.options, session.handles
-            with self._instances.hold(worker, sources[0], options, session.owner, program=request.program) as reference:
-                loaded = await handles.set(request.handle, ModelHandle(reference, options, request.serving), progress)
+        async def load(sources: list[Whole]) -> Reply:
+            [(source, inspection)], options, handles = sources, request.options, session.handles
+            options.seeded = seeded and inspection.HasField("random")
+            with self._instances.hold(worker, source, options, session.owner, program=request.program) as reference:
+                handle = ModelHandle(reference, options, request.serving, serve_first=request.serve_first)
+                loaded = await handles.set(request.handle, handle, progress)
                 try:
                     if request.name:
                         await self._registry.give(session.identity, request, reference)
@@ -75,7 +82,7 @@ class ModelHandlers:
         return await self._with_sources(session, [request.source], request.program, load)
 
     async def _with_sources(
-        self, session: Session, offered: list[Source], program: bool, use: Callable[[list[Source]], Awaitable[Reply]]
+        self, session: Session, offered: list[Source], program: bool, use: Callable[[list[Whole]], Awaitable[Reply]]
     ) -> Reply:
         """Answers with what the client has yet to supply, or else with what `use` makes of the sources."""
         for last_try in (False, True):
@@ -84,9 +91,9 @@ class ModelHandlers:
                 with ExitStack() as leases:
                     for source in offered:
                         whole = await self._sources.complete(source, session.owner, leases, program=program)
-                        if whole.native:
-                            session.identity.require_trust(self._settings.now, whole.native)
-                        sources.append(whole.source)
+                        if native := whole.inspection.native:
+                            session.identity.require_trust(self._settings.now, native)
+                        sources.append(whole)
                     session.uploads.release_finished()
                     return await use(sources)
             except Incomplete as incomplete:
@@ -114,15 +121,18 @@ class ModelHandlers:
         if others := [target.name for target in targets if MODELS not in target.capabilities]:
             raise Unsupported(f"{others[0]} runs kernels, not models; build those with client.build")
 
-        async def build(sources: list[Source]) -> Reply:
+        async def build(sources: list[Whole]) -> Reply:
             units = [
-                pb.CompileRequest.Unit(source=source, dims=unit.dims)
-                for source, unit in zip(sources, request.units, strict=True)
+                pb.CompileRequest.Unit(source=whole.source, dims=unit.dims)
+                for whole, unit in zip(sources, request.units, strict=True)
             ]
+            warnings = {each for whole in sources for target in targets for each in caveats(whole.inspection, target)}
             recipe = Recipe(units, targets, request.options, ship=True)
             entry, cached = await self._compiler.entry(recipe, session.owner, progress)
             self._compiler.results.keep(session.owner, entry)
-            return Reply(compiled=pb.Compiled(key=entry.key, record=entry.record, cached=cached))
+            compiled = pb.Compiled(key=entry.key, record=entry.record, cached=cached)
+            compiled.record.warnings.extend(sorted(warnings))
+            return Reply(compiled=compiled)
 
         return await self._with_sources(session, [unit.source for unit in request.units], False, build)
 
@@ -136,6 +146,7 @@ class ModelHandlers:
         else:
             handle = session.handles[request.model]
             instance, options = handle.instance, handle.options
+        await self._analyses.wait(instance)
         assert instance.record
         given = {name: tuple(shape.dims) for name, shape in request.inputs.shapes.items()}
         reply = Reply(shapes=pb.Shapes())

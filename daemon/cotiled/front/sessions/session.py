@@ -10,8 +10,7 @@ from cotile_proto.v1.internal_pb2 import Admit
 from cotile_proto.v1.service_pb2 import Hello, Reply
 from cotiled.config.settings import LiveSettings
 from cotiled.front.identity import Identity
-from cotiled.front.models.handles import HandleTable
-from cotiled.front.models.instances import Instances
+from cotiled.front.models.handles import HandleLoader, HandleTable
 from cotiled.front.sessions.uploads import Uploads
 from cotiled.front.supervisor.placement import Placement
 from cotiled.front.tasks import spawn
@@ -42,8 +41,8 @@ class Session:
 
 
 class Sessions:
-    def __init__(self, settings: LiveSettings, placement: Placement, instances: Instances) -> None:
-        self._settings, self._placement, self._instances = settings, placement, instances
+    def __init__(self, settings: LiveSettings, placement: Placement, loader: HandleLoader) -> None:
+        self._settings, self._placement, self._loader = settings, placement, loader
         self._ids = itertools.count(1)
         self.by_key: dict[str, Session] = {}
         self.last_came = 0.0
@@ -63,7 +62,7 @@ class Sessions:
 
         admit = Admit(client=next(self._ids), user=identity.user, relayed=transport == "grpc")
         attachment = self._placement.attach(admit)
-        handles = HandleTable(attachment, self._instances, self._settings, lambda notice: spawn(notify(notice)))
+        handles = HandleTable(attachment, self._loader, self._settings, lambda notice: spawn(notify(notice)))
         session = Session(admit.client, identity, transport, handles)
         self.by_key[session.key], self.last_came = session, time.monotonic()
         return session

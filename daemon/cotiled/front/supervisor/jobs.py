@@ -37,16 +37,22 @@ class Jobs:
         self._compiles = asyncio.Semaphore(settings.now.compile_jobs)
         #: Inspecting and discovering are short, and do not wait behind compiles.
         self._lookups = asyncio.Semaphore(2)
+        self._background = asyncio.Semaphore(1)
         self._idle: dict[ChildProcess, tuple[str, asyncio.TimerHandle]] = {}
         self.processes: set[ChildProcess] = set()
 
     async def run(self, user: str, command: Command, progress: Progress | None = None) -> Response:
         """Runs a command in a compile process, and returns its response. Cancelling this kills the process."""
-        compiling = command.WhichOneof("kind") in ("compile", "build")
-        slots = self._compiles if compiling else self._lookups
+        compiling, background = (
+            command.WhichOneof("kind") in ("compile", "build", "analyse"),
+            command.analyse.background,
+        )
+        slots = self._background if background else self._compiles if compiling else self._lookups
         if slots.locked() and progress:
             progress("waiting for other compiles")
         async with slots:
+            # A process cannot get its priority back, so one that has worked in the background does nothing else.
+            user += " in the background" * background
             child = self._take(user)
             command.settings = self._settings.now.to_json()
             try:

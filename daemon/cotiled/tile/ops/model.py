@@ -1,14 +1,15 @@
 """A model or a program that is loaded on the tile, and the engines that serve its shapes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from cotile_proto.errors import Error
 from cotile_proto.tensors.shapes import Shape
 from cotile_proto.v1 import model_pb2
 from cotile_proto.v1.internal_pb2 import EngineWanted, Response
-from cotile_proto.v1.model_pb2 import Record
+from cotile_proto.v1.model_pb2 import Record, Signature
 from cotiled.config.settings import LiveSettings
 from cotiled.drivers.base import Engine, Program
 from cotiled.tile.scheduling.cost import Cost
@@ -41,6 +42,7 @@ class ModelInstance:
     def __init__(
         self,
         model_id: int,
+        folder: Path,
         record: Record,
         executor: Executor,
         settings: LiveSettings,
@@ -48,13 +50,15 @@ class ModelInstance:
         invalidate: Callable[[object], object],
     ) -> None:
         """`invalidate` is called with the instance when one of its engines goes."""
-        self.id, self.record = model_id, record
+        self.id, self.folder, self.record = model_id, folder, record
         self._executor, self._settings, self._tell_front, self._invalidate = executor, settings, tell_front, invalidate
         self.per_shape = record.kind == Record.PER_SHAPE
         self.kernels = {kernel.name: kernel for kernel in record.kernels}
         self.program: Program | None = None
-        #: The least recently used comes first.
+        #: The least recently used comes first. A handle to a random model has an engine of its own instead.
         self.engines: dict[Variant, Engine] = {}
+        #: What the callers who waited for an engine are to be told of it.
+        self.warnings: dict[Variant, Sequence[str]] = {}
         #: Engines from old cache entries that have yet to give a result.
         self.unverified: set[Variant] = set()
         self.counters = Counters()
@@ -69,6 +73,13 @@ class ModelInstance:
         self._sizes_seen: dict[str, set[int]] = defaultdict(set)
         self._variants_wanted = 0
         self._abandoned: Error | None = None
+
+    def set_signature(self, signature: Signature) -> None:
+        if self.record.signature.analysis == Signature.PENDING:
+            self.record.signature.CopyFrom(signature)
+            self.unbatchable = signature.unmergeable
+            self._invalidate(self)
+            self._executor.statistics.changed()
 
     def variants(self) -> int:
         return len(self.engines) if self.per_shape else 0
@@ -117,14 +128,16 @@ class ModelInstance:
             f"load the model with buckets={{{dim!r}: [...]}}"
         )
 
-    def receive(self, variant: Variant, outcome: Engine | Error, *, cached: bool) -> None:
+    def receive(
+        self, variant: Variant, outcome: Engine | Error, cached: bool = False, warnings: Sequence[str] = ()
+    ) -> None:
         """Takes an engine that the front has had loaded, or the reason why there is none."""
         if isinstance(outcome, Engine):
             self._drop(variant)
             while len(self.engines) >= self._settings.now.max_variants:
                 self._drop(oldest := next(iter(self.engines)))
                 self._tell_front(Response(evicted=self._message(oldest, False)))
-            self.engines[variant] = outcome
+            self.engines[variant], self.warnings[variant] = outcome, warnings
             if cached:
                 self.unverified.add(variant)
             self._executor.statistics.changed()
@@ -135,10 +148,11 @@ class ModelInstance:
         """Fails whatever waits for an engine, now or later."""
         self._abandoned = error
         for variant in list(self._waiters):
-            self.receive(variant, error, cached=False)
+            self.receive(variant, error)
 
     def _drop(self, variant: Variant) -> None:
         self.unverified.discard(variant)
+        self.warnings.pop(variant, None)
         if engine := self.engines.pop(variant, None):
             self._invalidate(self)
             self._executor.retire([engine].clear)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.tensors import dtypes
@@ -11,6 +12,23 @@ from cotile_proto.v1.model_pb2 import Formula, Port, Range, Signature
 from cotile_proto.v1.service_pb2 import Serving
 
 _MOST_BUCKETS = 256
+
+
+class Split(NamedTuple):
+    """A batch that runs in pieces."""
+
+    #: The rows of a piece, and of the whole padded batch.
+    rows: int
+    total: int
+    #: The batch axis of each input and output that has one.
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+
+    def piece(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        return {
+            name: tuple(self.rows if axis == self.inputs.get(name) else size for axis, size in enumerate(shape))
+            for name, shape in shapes.items()
+        }
 
 
 class Padding:
@@ -30,16 +48,20 @@ class Padding:
                 raise InvalidArgument(f"buckets: {sizes[-1]} is above the upper bound of {dim!r}")
         if unknown := self.values.keys() - self._declared.keys():
             raise InvalidArgument(f"pad_values: the model has no input {listed(unknown)}")
+        batches = [dim for dim in self.buckets if dim in signature.batch_dimensions]
+        #: The bucketed dimension that is split past its largest bucket, if there is one.
+        self._splittable = batches[0] if batches else None
         firsts = {shape[0] if shape else None for shape in self._declared.values()}
-        first = firsts.pop() if len(firsts) == 1 else None
-        #: The bucketed dimension along which requests are batched and split, if there is one.
-        self.batch = first if isinstance(first, str) and first in self.buckets and not signature.unmergeable else None
+        #: That dimension, if it is the first of every input, so that requests can be stacked along it.
+        self.batch = self._splittable if firsts == {self._splittable} else None
         #: For each output, its padded axes and their dimensions.
         self._cuts = {port.name: self._undo(port) for port in signature.outputs} if self.buckets else {}
-        if first in self.buckets and signature.unmergeable:
-            for name, cut in self._cuts.items():
-                if first not in cut.values():
-                    raise _irreversible(name, f"it is computed over all of {first!r} ({signature.unmergeable})")
+        for dim in batches:
+            if obstacle := signature.batch_dimensions[dim]:
+                raise InvalidArgument(
+                    f"buckets: padding or splitting {dim!r} could change the results, which may be computed over "
+                    f"all of {dim!r}: {obstacle}; leave that dimension out of the buckets"
+                )
         for port in signature.inputs:
             if self.buckets.keys() & self._declared[port.name] and not dtypes.of_tensor_type(port.type):
                 raise InvalidArgument(f"buckets: input {port.name!r} is {port.type}, which cannot be padded")
@@ -69,8 +91,16 @@ class Padding:
     def size(self, dim: str, size: int) -> int:
         """The padded size. Past the largest bucket, a batch is padded to a multiple of it, and any other is left."""
         buckets = self.buckets[dim]
-        beyond = -(-size // buckets[-1]) * buckets[-1] if dim == self.batch else size
+        beyond = -(-size // buckets[-1]) * buckets[-1] if dim == self._splittable else size
         return next((bucket for bucket in buckets if bucket >= size), beyond)
+
+    def split(self, sizes: Mapping[str, int]) -> Split | None:
+        dim = self._splittable
+        if dim is None or sizes.get(dim, 0) <= self.buckets[dim][-1]:
+            return None
+        inputs = {name: shape.index(dim) for name, shape in self._declared.items() if dim in shape}
+        outputs = {name: axis for name, cut in self._cuts.items() for axis in cut if cut[axis] == dim}
+        return Split(self.buckets[dim][-1], self.size(dim, sizes[dim]), inputs, outputs)
 
     def padded(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         return {name: self._padded(shape, self._declared.get(name, [])) for name, shape in shapes.items()}
@@ -83,7 +113,8 @@ class Padding:
 
     def cuts(self, output: str, sizes: Mapping[str, int]) -> dict[int, tuple[int, int]]:
         """For each padded axis of the output: its real size, and its padded one."""
-        real = {axis: (sizes[dim], self.size(dim, sizes[dim])) for axis, dim in self._cuts.get(output, {}).items()}
+        cut = self._cuts.get(output, {})
+        real = {axis: (sizes[dim], self.size(dim, sizes[dim])) for axis, dim in cut.items() if dim in sizes}
         return {axis: pair for axis, pair in real.items() if pair[0] != pair[1]}
 
     def combinations(self) -> Iterator[dict[str, Shape]]:

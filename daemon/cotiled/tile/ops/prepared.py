@@ -17,6 +17,7 @@ from cotiled.tile.memory.handles import BufferTable
 from cotiled.tile.memory.view import View
 from cotiled.tile.ops.inputs import InputBinding
 from cotiled.tile.ops.outputs import Destinations, OutputBinding
+from cotiled.tile.ops.padding import Split
 from cotiled.tile.ops.shape_plan import ModelHandle
 from cotiled.tile.scheduling.loop import unlocked
 
@@ -36,6 +37,8 @@ class PreparedRun:
         if len(inputs) != len(run.inputs):
             raise InvalidArgument("an input is given twice")
         self.plan = plan = handle.plan(inputs, run.outputs, settings)
+        for name in [name for name, value in inputs.items() if value is None and name in handle.contract.dispensable]:
+            del inputs[name]
         self.reads = [view for view in inputs.values() if isinstance(view, View)]
         self.into = {value.name: buffers.view(value.tensor) for value in run.into}
         checks.check_stays(handle.contract, plan.outputs, list(self.into), run.keep)
@@ -85,8 +88,8 @@ class PreparedRun:
             return self._bound[1]
         feeds = self.feed()
         if self._bound is None or self._bound[0] is not engine:
-            targets, piece = self.outputs.targets(), self.plan.piece
-            call = _InPieces(engine, feeds, list(targets), piece) if piece else engine.prepare(feeds, targets)
+            targets, split = self.outputs.targets(), self.plan.split
+            call = _InPieces(engine, feeds, list(targets), split) if split else engine.prepare(feeds, targets)
             self._bound = engine, call
         return self._bound[1]
 
@@ -98,20 +101,31 @@ class PreparedRun:
 class _InPieces(Call):
     """A batch beyond the largest bucket, as several runs of that bucket's size."""
 
-    def __init__(self, engine: Engine, feeds: Mapping[str, Any], outputs: list[str], rows: int) -> None:
-        total = len(next(iter(feeds.values())))
-        self._calls = [
-            engine.prepare({name: feed[start : start + rows] for name, feed in feeds.items()}, dict.fromkeys(outputs))
-            for start in range(0, total, rows)
-        ]
+    def __init__(self, engine: Engine, feeds: Mapping[str, Any], outputs: list[str], split: Split) -> None:
+        self._engine, self._feeds, self._outputs, self._split = engine, feeds, outputs, split
+        self._call: Call | None = None
+        self._stopped = False
 
     def run(self, contended: bool) -> list[HostValue]:
-        pieces: list[Any] = [call.run(contended) for call in self._calls]
-        return [np.concatenate(output) for output in zip(*pieces, strict=True)]
+        split, pieces = self._split, list[Any]()
+        for start in range(0, split.total, split.rows):
+            rows = range(start, start + split.rows)
+            piece = {
+                name: self._feeds[name].take(rows, axis) for name, axis in split.inputs.items() if name in self._feeds
+            }
+            self._call = self._engine.prepare({**self._feeds, **piece}, dict.fromkeys(self._outputs))
+            if self._stopped:
+                self._call.stop()
+            pieces.append(self._call.run(contended))
+        return [
+            np.concatenate(parts, split.outputs[name]) if name in split.outputs else parts[0]
+            for name, parts in zip(self._outputs, zip(*pieces, strict=True), strict=True)
+        ]
 
     def stop(self) -> None:
-        for call in self._calls:
-            call.stop()
+        self._stopped = True
+        if self._call:
+            self._call.stop()
 
 
 def _read(value: Value, buffers: BufferTable, arenas: codec.Arenas) -> Any:

@@ -34,7 +34,7 @@ class RunTask(Task):
             self.watchers = [_settle_buffers]
 
     def is_ready(self) -> bool:
-        if engine := self._model.engine(self.prepared.plan.variant):
+        if engine := self.prepared.handle.own_engine or self._model.engine(self.prepared.plan.variant):
             self._engine = engine
         return bool(engine)
 
@@ -48,6 +48,8 @@ class RunTask(Task):
     def _engine_came(self, resume: Resume, error: Error | None) -> None:
         if error:
             self._started = True  # A shape that does not compile is a run that fails, as on any other device.
+        for warning in self._model.warnings.get(self.prepared.plan.variant, ()):
+            self._warn(warning)
         resume(error)
 
     @unlocked
@@ -85,7 +87,7 @@ class RunTask(Task):
     def retry(self, resume: Resume) -> bool:
         """Compiles afresh, once, a cache entry that loaded and then failed, and tries the run on that."""
         model, variant = self._model, self.prepared.plan.variant
-        if self._rebuilt or not isinstance(self.error, RunFailed):
+        if self._rebuilt or model.record.HasField("random") or not isinstance(self.error, RunFailed):
             return False
         if model.engines.get(variant) is not self._engine:  # It was replaced while this waited or ran.
             model.resume_soon(resume)

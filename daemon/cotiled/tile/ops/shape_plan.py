@@ -12,6 +12,7 @@ from cotile_proto.tensors.shapes import Contract, Shape
 from cotile_proto.text import listed
 from cotile_proto.v1.internal_pb2 import SetHandle
 from cotiled.config.settings import Settings
+from cotiled.drivers.base import Engine
 from cotiled.tile.ops.model import ModelInstance, remember
 from cotiled.tile.ops.padding import Padding
 
@@ -28,18 +29,23 @@ class ModelHandle:
             raise InvalidArgument(
                 f"bounds: the model has no dimension {listed(unknown)}; it has {listed(sorted(named))}"
             )
+        self._bounds, self._analysis = bounds, signature.analysis
         self.contract = Contract(signature, bounds)
         self.padding = Padding(signature, command.serving, bounds)
+        #: The engine that holds this handle's state, if the model has one.
+        self.own_engine: Engine | None = None
         firsts = {port.shape[0].name for port in signature.inputs if port.shape}
         #: The engine may have been compiled for the bounds, so a batch keeps within them too.
         self.most_rows = min((bound.upper or 1 for dim, bound in bounds.items() if dim in firsts), default=math.inf)
         self.batching = command.serving.batching
-        if self.batching and model.per_shape and not (self.padding.batch or model.unbatchable):
+        if self.batching and model.per_shape and not self.padding.batch:
             self.batching = False
             model.needs_buckets = True
         self._plans: dict[Hashable, ShapePlan] = {}
 
     def plan(self, inputs: Mapping[str, Any], outputs: Sequence[str], settings: Settings) -> "ShapePlan":
+        if (signature := self.model.record.signature).analysis != self._analysis:
+            self._analysis, self.contract, self._plans = signature.analysis, Contract(signature, self._bounds), {}
         try:
             key = (*((name, value.dtype, value.shape) for name, value in inputs.items()), *outputs)
         except AttributeError:  # A sequence, a map or an empty optional: each is checked afresh.
@@ -56,10 +62,12 @@ class ShapePlan:
     ) -> None:
         contract, padding, model = handle.contract, handle.padding, handle.model
         shapes = checks.check_inputs(contract, inputs, outputs)
-        self.sizes = contract.check_shapes(shapes)
+        # What the analysis found, and so padding and batching, holds only for shapes that are as declared.
+        as_declared = (sizes := contract.sizes(shapes)) is not None
+        self.sizes = sizes or {}
         self.outputs = list(dict.fromkeys(outputs or contract.outputs))
         #: The inputs as the engine gets them.
-        self.padded = padding.padded(shapes) if padding.buckets else shapes
+        self.padded = padding.padded(shapes) if padding.buckets and as_declared else shapes
         self.footprint = sum(math.prod(shape) * inputs[name].dtype.itemsize for name, shape in self.padded.items())
         codec.check_size("the inputs take", self.footprint, settings.max_request)
         self.cuts = {name: cut for name in self.outputs if (cut := padding.cuts(name, self.sizes))}
@@ -78,19 +86,18 @@ class ShapePlan:
         codec.check_size("the outputs would take", size, settings.max_request)
         self.footprint += size
 
-        most = padding.buckets[padding.batch][-1] if padding.batch else 0
-        #: A batch beyond the largest bucket runs in pieces of this many rows.
-        self.piece = most if padding.batch and self.sizes[padding.batch] > most else 0
-        pieces = {name: (most, *shape[1:]) for name, shape in self.padded.items()}
-        self.variant = model.variant(pieces if self.piece else self.padded)
+        #: How a batch beyond the largest bucket is split.
+        self.split = padding.split(self.sizes)
+        self.variant = model.variant(self.split.piece(self.padded) if self.split else self.padded)
         self.cost = model.cost((*self.padded.items(), *self.outputs))
 
         #: Runs of one group can be stacked along their first axis, on which this has `rows`.
         self.group: Hashable = None
         firsts = {shape[0] if shape else 0 for shape in shapes.values()}
         self.rows = firsts.pop() if len(firsts) == 1 else 0
+        most = padding.buckets[padding.batch][-1] if padding.batch else 0
         self.share = self.rows / min(settings.max_batch, most or settings.max_batch, handle.most_rows)
-        whole = len(shapes) == len(inputs) == len(model.record.signature.inputs)
-        if handle.batching and whole and 0 < self.share < 1:
+        whole = shapes.keys() == inputs.keys() == {port.name for port in model.record.signature.inputs}
+        if handle.batching and as_declared and whole and not self.split and 0 < self.share < 1:
             rest = sorted((name, shape[1:]) for name, shape in self.padded.items())
             self.group = (model.id, *rest, *self.outputs, *padding.buckets.get(padding.batch or "", ()))

@@ -93,7 +93,8 @@ class ClientResources:
     def set_model(self, handle: int, model: ModelHandle | None) -> None:
         """Makes a handle stand for a model, or for nothing."""
         if handle in self.models:
-            self.models.pop(handle)
+            if engine := self.models.pop(handle).own_engine:
+                self._executor.retire([engine].clear)
             if not model:
                 self.quota.give("handles")
         elif model:

@@ -1,6 +1,5 @@
 """Carries out the front's commands: whom to serve, and what to load."""
 
-import ctypes
 import gc
 import os
 import socket
@@ -13,7 +12,7 @@ from cotile_proto.errors import Error, InvalidArgument, InvalidModel, from_failu
 from cotile_proto.ipc import packets
 from cotile_proto.v1 import internal_pb2 as pb
 from cotile_proto.v1.model_pb2 import Record
-from cotiled import logs
+from cotiled import host, logs
 from cotiled.config.settings import LiveSettings, Settings
 from cotiled.drivers.base import Driver, Engine, Program
 from cotiled.tile.memory.allocator import Allocator
@@ -57,6 +56,8 @@ class Control:
                 self._load(command.id, command.load)
             case "set_handle":  # After what the client has sent already, which may name the old model.
                 self._loop.after_reading(partial(self._set_handle, command.id, command.set_handle))
+            case "set_signature" if model := self._models.get(command.set_signature.model):
+                model.set_signature(command.set_signature.signature)
             case "unload":
                 self._unload(command.id, command.unload)
             case "drain":
@@ -93,33 +94,46 @@ class Control:
     def _load(self, command: int, load: pb.LoadEngine) -> None:
         def loaded(outcome: Engine | Program | Exception | None) -> None:
             if isinstance(outcome, Exception):
-                if not isinstance(outcome, Error):
-                    outcome = InvalidModel(f"the compiled model does not load: {outcome}")
-                self._answer(command, client_error_or_exit(outcome))
+                self._answer(command, _load_error(outcome))
                 return
             if not load.HasField("wanted"):
                 self._models[load.model] = ModelInstance(
-                    load.model, load.record, self._executor, self._settings, self._tell_front, self._invalidate
+                    load.model,
+                    Path(load.folder),
+                    load.record,
+                    self._executor,
+                    self._settings,
+                    self._tell_front,
+                    self._invalidate,
                 )
             if model := self._models.get(load.model):
                 if isinstance(outcome, Program):
                     model.program = outcome
                 elif outcome:
-                    model.receive(variant_of(load.wanted), outcome, cached=load.cached)
+                    model.receive(
+                        variant_of(load.wanted), outcome, load.cached, load.record.warnings if model.per_shape else ()
+                    )
             self._executor.statistics.changed()
             self._answer(command)
 
         if load.HasField("failure"):
             if model := self._models.get(load.model):
-                model.receive(variant_of(load.wanted), from_failure(load.failure), cached=False)
+                model.receive(variant_of(load.wanted), from_failure(load.failure))
             self._answer(command)
-        elif load.record.kind == Record.PER_SHAPE:
+        elif not load.HasField("wanted") and (load.record.kind == Record.PER_SHAPE or load.record.HasField("random")):
             loaded(None)
         else:
-            self._loop.in_background(partial(self._driver.load, Path(load.folder), load.record), loaded)
+            self._loop.in_background(partial(self._open, Path(load.folder), load.record), loaded)
+
+    @unlocked
+    def _open(self, folder: Path, record: Record, seed: int | None = None) -> Engine | Program:
+        try:
+            return self._driver.load(folder, record, seed)
+        finally:
+            host.trim_heap()  # An engine packs each weight before it finds it packed on disk.
 
     def _set_handle(self, command: int, message: pb.SetHandle) -> None:
-        """Makes a client's handle stand for a model, and answers, once the variants for its buckets are there."""
+        """Makes a client's handle stand for a model, and answers, once the engines that it needs are there."""
         model, handle, errors = self._models.get(message.model), None, list[Error]()
 
         def ready() -> None:
@@ -134,6 +148,11 @@ class Control:
             errors.extend([error] if error else [])
             barrier.arrive()
 
+        def opened(outcome: Engine | Program | Exception) -> None:
+            if handle and isinstance(outcome, Engine):
+                handle.own_engine = outcome
+            came(_load_error(outcome) if isinstance(outcome, Exception) else None)
+
         barrier = Barrier(ready)
         try:
             if model:
@@ -145,6 +164,10 @@ class Control:
                     if not model.engine(variant):
                         barrier.expect()
                         model.want(variant, came)
+                if message.own_state and model.record.HasField("random") and not model.per_shape:
+                    seed = message.serving.seed if message.serving.HasField("seed") else None
+                    barrier.expect()
+                    self._loop.in_background(partial(self._open, model.folder, model.record, seed), opened)
         except Error as error:
             errors.append(error)
         barrier.arrive()
@@ -158,8 +181,7 @@ class Control:
         def give_back() -> None:
             held.clear()
             gc.collect()
-            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-                trim(0)
+            host.trim_heap()
 
         self._executor.retire(lambda: self._loop.in_background(give_back, lambda _: self._answer(command)))
         self._executor.statistics.changed()
@@ -168,3 +190,9 @@ class Control:
         self._executor.stopping = True
         answer = partial(self._answer, command)
         self._executor.after_queues(self._executor.queues, partial(self._loop.after_reading, answer))
+
+
+def _load_error(error: Exception) -> Error:
+    return client_error_or_exit(
+        error if isinstance(error, Error) else InvalidModel(f"the compiled model does not load: {error}")
+    )

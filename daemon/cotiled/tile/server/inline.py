@@ -47,7 +47,7 @@ class RepeatedRun:
         """`submit` makes a task of the run in the ordinary way."""
         self.prepared, self._flow, self._executor, self._submit = prepared, options.flow, executor, submit
         self._model, plan = prepared.handle.model, prepared.plan
-        self._counters = counters
+        self._counters, self._own_engine = counters, prepared.handle.own_engine
         # The scheduler must see what it may batch or rank, and the front must hear of a retry.
         special = plan.group or plan.variant or options.retries or options.after or options.flow.weight != 1
         expires_soon = 0 < options.timeout < 2 * _UNCONTENDED_SECONDS  # Sooner than a timer would be heard.
@@ -65,7 +65,8 @@ class RepeatedRun:
             self._submit(lane)
             return
         self._lane, self._began, self._slots = lane, began, scheduler.bypass(self._flow, began)
-        self._engine, self._contended = self._model.engines[()], scheduler.slots_are_cores and self._slots == 1
+        self._engine = self._own_engine or self._model.engines[()]
+        self._contended = scheduler.slots_are_cores and self._slots == 1
         undisturbed = executor.loop.run_inline(self._run, self._register, began)
         now = clock()
         if undisturbed and self._answer:

@@ -49,10 +49,16 @@ class _Walker:
             given = [scope.get(name, Value()) if name else None for name in node.input]
             outputs = [Value()] * len(node.output)
             with suppress(Exception):
-                outputs = self._node(node, given, scope)
+                outputs = [*map(self._shortened, self._node(node, given, scope))]
             scope.update(zip(node.output, outputs, strict=False))
-            self._sizes.extents.update(size for value in outputs for size in value.shape or ())
         return scope
+
+    def _shortened(self, value: Value) -> Value:
+        sizes = self._sizes
+        sizes.extents.update(value.shape or ())
+        shape, elements = (part and tuple(map(sizes.shorten, part)) for part in (value.shape, value.elements))
+        sizes.extents.update(shape or ())
+        return Value(value.type, shape, elements, value.constant)
 
     def read(self, value: ir.Value) -> Value:
         """Leaves out what the library gets wrong: shapes inside sequences, and elements after casts."""
@@ -83,6 +89,8 @@ class _Walker:
     def _node(self, node: NodeProto, inputs: Inputs, scope: _Scope) -> list[Value]:
         if bodies := skeleton.subgraphs(node):
             return self._control_flow(node, bodies, [value or Value() for value in inputs], scope)
+        if own := rules.infer(self._sizes, node, inputs):
+            return own
         outputs = [Value()] * len(node.output)
         version = self._context.get_opset_version(node.domain)
         if rule := registry.get(node.domain, node.op_type, version=version):

@@ -26,15 +26,26 @@ class Value:
 #: An optional input that is left out is None.
 Inputs = Sequence[Value | None]
 
-_BROADCASTING = {
-    *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "Mean", "Sum", "Where", "StringConcat"),
-    *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "And", "Or", "Xor"),
-    *("BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
-}
+_COMPARISONS = ("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual")
 #: Inputs that the library takes to be absent unless they are constants.
 _PARAMETERS = {"Pad": (3,), "DFT": (1, 2), "STFT": (1, 3), "Split": (1,)}
 _MATRIX_PRODUCTS = {"MatMul": 1, "MatMulInteger": 1, "QLinearMatMul": 3}
 _ENDLESS = 2**31 - 1
+
+
+def infer(sizes: Sizes, node: NodeProto, inputs: Inputs) -> list[Value] | None:
+    """Returns the outputs of a node that the library is not asked about, since it is slow on those."""
+    op, given = node.op_type, [value for value in inputs if value]
+    if node.domain:
+        return None
+    if op in skeleton.BROADCASTING:
+        shapes = [value.shape for value in given if value.shape is not None]
+        shape = sizes.broadcast(shapes) if len(shapes) == len(given) else None
+        kind = ir.TensorType(ir.DataType.BOOL) if op in _COMPARISONS else given[op == "Where"].type
+        return [Value(kind, shape, _compute(sizes, op, given))]
+    if op == "Concat":
+        return [_concat(sizes, skeleton.attributes(node)["axis"], given)]
+    return _slice(sizes, skeleton.attributes(node), inputs) if op == "Slice" else None
 
 
 def correct(sizes: Sizes, node: NodeProto, inputs: Inputs, outputs: list[Value]) -> list[Value]:
@@ -45,10 +56,6 @@ def correct(sizes: Sizes, node: NodeProto, inputs: Inputs, outputs: list[Value])
     if any((value := _at(inputs, index)) and value.constant is None for index in _PARAMETERS.get(op, ())):
         return _forget(sizes, outputs)
     first = outputs[0]
-    if op in _BROADCASTING:
-        shapes = [value.shape for value in given if value.shape is not None]
-        shape = sizes.broadcast(shapes) if len(shapes) == len(given) else None
-        return [Value(first.type, shape, _compute(sizes, op, given))]
     if op in _MATRIX_PRODUCTS and first.shape is not None:
         left, right = given[0].shape, given[_MATRIX_PRODUCTS[op]].shape
         stacks = sizes.broadcast([(left or ())[:-2], (right or ())[:-2]])
@@ -105,6 +112,18 @@ def _as_shape(sizes: Sizes, value: Value | None) -> Shape | None:
     return value.elements if value else None
 
 
+def _concat(sizes: Sizes, axis: int, parts: Sequence[Value]) -> Value:
+    shapes = [part.shape for part in parts if part.shape is not None]
+    if not shapes:
+        return Value(parts[0].type)
+    columns = list(zip(*shapes, strict=True))
+    shape = [max(column, key=lambda size: (size.is_Integer, sizes.is_known(size))) for column in columns]
+    shape[axis] = sympy.Add(*columns[axis]) if len(shapes) == len(parts) else sizes.unknown()
+    elements = tuple(element for part in parts for element in part.elements or ())
+    whole = shape == [len(elements)] and len(elements) <= skeleton.SMALL
+    return Value(parts[0].type, tuple(shape), elements if whole else None)
+
+
 def _expand(sizes: Sizes, _: dict[str, Any], inputs: Inputs, __: list[Value]) -> list[Value]:
     data, wanted = inputs[0] or Value(), _as_shape(sizes, inputs[1])
     if data.shape is None or wanted is None:
@@ -130,7 +149,7 @@ def _squeeze(_: Sizes, attributes: dict[str, Any], inputs: Inputs, outputs: list
     return outputs if fixed and not axes else [Value(data.type)]
 
 
-def _slice(sizes: Sizes, attributes: dict[str, Any], inputs: Inputs, _: list[Value]) -> list[Value]:
+def _slice(sizes: Sizes, attributes: dict[str, Any], inputs: Inputs) -> list[Value]:
     data = inputs[0] or Value()
     if data.shape is None:
         return [Value(data.type)]
@@ -150,11 +169,13 @@ def _slice(sizes: Sizes, attributes: dict[str, Any], inputs: Inputs, _: list[Val
         if not (starts and ends and steps and (step := steps[index]).is_Integer):
             continue
         start, end = starts[index], ends[index]
+        if not all(map(sizes.is_known, (start, end, extent))):
+            continue
         if step < 0 and end.is_Integer and end >= _ENDLESS:
             continue  # onnxruntime departs from the standard here.
         last = extent if step > 0 else extent - 1
-        start = _position(sizes, start, extent, 0, last)
-        end = _position(sizes, end, extent, 0 if step > 0 else -1, last)
+        start = sizes.shorten(_position(sizes, start, extent, 0, last))
+        end = sizes.shorten(_position(sizes, end, extent, 0 if step > 0 else -1, last))
         length = ((end - start) * sympy.sign(step) + abs(step) - 1) // abs(step)
         shape[axis] = length if sizes.natural(length) else sympy.Max(0, length)
         if data.elements and start.is_Integer and end.is_Integer:
@@ -249,6 +270,5 @@ _RULES: dict[str, Callable[[Sizes, dict[str, Any], Inputs, list[Value]], list[Va
     "ConstantOfShape": _fill,
     "ConvTranspose": _deconvolve,
     "Expand": _expand,
-    "Slice": _slice,
     "Squeeze": _squeeze,
 }

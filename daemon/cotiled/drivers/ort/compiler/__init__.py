@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from cotile_proto.errors import CompileError, Error, InvalidArgument, Unsupported
+from cotile_proto.tensors.shapes import declared
 from cotile_proto.text import listed
-from cotile_proto.v1.model_pb2 import Record
+from cotile_proto.v1.model_pb2 import Record, Signature
 from cotiled.drivers.common import signatures
 from cotiled.drivers.common.job import Job, Unit
 from cotiled.drivers.ort.compiler import contexts, entries, validation
@@ -25,6 +26,10 @@ def compile_models(units: Sequence[Unit], job: Job) -> Record:
         raise CompileError(f"{job.target.target}: {sessions.explain(error)}") from None
 
 
+def _empty_inputs(signature: Signature) -> list[str]:
+    return [port.name for port in signature.inputs if 0 in declared(port) and not port.unused]
+
+
 def _compile(units: Sequence[Unit], sessions: Sessions, job: Job) -> Record:
     model, provider, target = units[0].model, sessions.provider, job.target
     if model.contexts and sessions.on_cpu:
@@ -37,6 +42,13 @@ def _compile(units: Sequence[Unit], sessions: Sessions, job: Job) -> Record:
     if not job.ship and (model.contexts or model.proto is None or not provider.compiles):
         optimizable = sessions.on_cpu and model.proto is not None
         return (entries.optimized if optimizable else entries.unchanged)(model, sessions, job.output)
+    if not job.ship and (empty := _empty_inputs(units[0].signature)) and job.options.shapes:
+        why = f"{target.name} takes no empty tensor, and input {listed(empty)} is one"
+        if "session.disable_cpu_ep_fallback" in sessions.config():
+            raise Unsupported(f"{why}; leave disable_cpu_fallback out, so that such runs use the CPU")
+        record = entries.optimized(model, sessions.for_the_cpu(), job.output)
+        record.warnings.append(f"{why}, so such runs use the CPU")
+        return record
     for unit in units:
         dimensions = signatures.open_dimensions(unit.signature)
         if unfixed := [name for name in dimensions if not provider.takes(target, job.options, name)]:

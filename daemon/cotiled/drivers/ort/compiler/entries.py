@@ -9,7 +9,7 @@ from cotile_proto.v1.model_pb2 import Record, Signature
 from cotiled.drivers.common import folders
 from cotiled.drivers.common.model_file import ModelFile
 from cotiled.drivers.common.signatures import signature_of
-from cotiled.drivers.ort.compiler import placement
+from cotiled.drivers.ort.compiler import placement, seeding
 from cotiled.drivers.ort.sessions import Sessions
 
 
@@ -29,10 +29,11 @@ def optimized(model: ModelFile, sessions: Sessions, output: Path) -> Record:
     with suppress(Exception):
         record = _started(model, sessions, options, Record.OPTIMIZED_ONNX)
         record.main = MODEL
-        ModelFile.read(output / MODEL)
-        reloaded = signature_of(sessions.load(output / MODEL, record.kind)._sess, model)
-        if _ports(reloaded) == _ports(record.signature):
-            return record
+        saved = ModelFile.read(output / MODEL)
+        if not sessions.options.seeded or seeding.restore_indices(model, saved):
+            reloaded = signature_of(sessions.load(output / MODEL, record.kind)._sess, model)
+            if _ports(reloaded) == _ports(record.signature):
+                return record
     for name in (MODEL, weights):
         (output / name).unlink(missing_ok=True)
     return unchanged(model, sessions, output)

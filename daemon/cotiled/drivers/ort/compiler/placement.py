@@ -5,7 +5,7 @@ from typing import Any
 
 from cotile_proto.text import listed
 from cotile_proto.v1.model_pb2 import Placement, Record
-from cotiled.drivers.common.model_file import ModelFile
+from cotiled.drivers.common.model_file import ModelFile, as_text
 from cotiled.drivers.ort.providers.base import CPU
 from cotiled.drivers.ort.sessions import Sessions
 
@@ -36,9 +36,16 @@ def of_result(provider: str, source: ModelFile, result: ModelFile) -> Nodes:
     return {provider: taken[::-1], CPU: left} if result.contexts else {CPU: left}
 
 
+def _name(node: Any) -> str:
+    try:
+        return as_text(node.name)
+    except UnicodeDecodeError as error:
+        return as_text(error.object)
+
+
 def report(record: Record, nodes: Nodes, sessions: Sessions) -> None:
     for provider, placed in nodes.items():
-        if names := [f"{node.op_type} {node.name}".strip() for node in placed]:
+        if names := [f"{node.op_type} {_name(node)}".strip() for node in placed]:
             record.placement.append(Placement(provider=provider, nodes=names))
             if provider == CPU and not sessions.on_cpu:
                 record.warnings.append(

@@ -1,0 +1,26 @@
+"""Warns the user, on whichever thread."""
+
+import sys
+import warnings
+
+from cotile_proto.text import printable
+
+_printed: set[str] | None = None
+
+
+def print_from_now_on() -> None:
+    """For `cotile exec`. A program that does not know of cotile must neither hide its warnings nor die of them."""
+    global _printed
+    _printed = set()
+
+
+def warn(text: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Warns at the nearest caller outside cotile."""
+    if _printed is None:
+        level, frame = 1, sys._getframe()
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("cotile."):
+            level, frame = level + 1, frame.f_back
+        warnings.warn(f"cotile: {text}", category, stacklevel=level)
+    elif text not in _printed and sys.stderr:
+        _printed.add(text)
+        print(f"cotile: warning: {printable(text)}", file=sys.stderr)
