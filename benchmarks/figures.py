@@ -60,8 +60,8 @@ def machine() -> str:
     return f"{cores} cores of {name[1] if name else os.uname().machine}, onnxruntime {metadata.version('onnxruntime')}"
 
 
-def publish(section: str, text: str) -> None:
+def publish(section: str, text: str, page: Path = PAGE) -> None:
     """Replaces what stands between the section's two markers in the docs."""
     begin, end = f"<!-- {section} -->\n", f"<!-- end of {section} -->"
-    before, rest = PAGE.read_text().split(begin)
-    PAGE.write_text(f"{before}{begin}{text}\n{end}{rest.split(end)[1]}")
+    before, rest = page.read_text().split(begin)
+    page.write_text(f"{before}{begin}{text}\n{end}{rest.split(end)[1]}")
