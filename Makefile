@@ -1,20 +1,32 @@
 PYTHON ?= python3
 export ORT_DISABLE_TELEMETRY = 1
+export HF_HUB_DISABLE_TELEMETRY = 1
 
-# Two environments: a small one for the demo, and one with every driver and tool for the rest.
+# The demo has a small environment, and the real packages have their own. The rest use one with every driver and tool.
 RUN = .venv/bin/python
 DEMO = .venv-demo/bin/python
 
-# $(call environment,FOLDER,EXTRAS,GROUPS). pip leaves an editable install without bytecode, and start-up is timed.
+# $(call environment,FOLDER,EXTRAS,GROUPS), pinned by the rule's constraints file.
+# pip leaves an editable install without bytecode, and start-up is timed.
 define environment
 $(PYTHON) -m venv $(1)
 $(1)/bin/python -m pip install --quiet "pip>=25.1"
-$(1)/bin/python -m pip install --quiet -c constraints.txt -e ".[$(2)]" $(addprefix --group ,$(3))
+$(1)/bin/python -m pip install --quiet -c $(filter constraints%,$^) -e ".[$(2)]" $(addprefix --group ,$(3))
 $(1)/bin/python -m compileall -q protos client daemon
 touch $(1)/ready
 endef
 
-.PHONY: demo test lint conformance soak bench bench-peers protos
+# $(call onnx-export,MODEL,TASK) has optimum write the target's folder, which appears only when it is whole.
+# The environment is no prerequisite, so that a model that is there needs no PyTorch.
+define onnx-export
+$(MAKE) .venv-apps/ready
+rm -rf $(@D) $(@D).partial
+.venv-apps/bin/optimum-cli export onnx --model $(1) --task $(2) $(@D).partial
+mv $(@D).partial $(@D)
+endef
+
+.PHONY: demo test lint conformance soak apps apps-light bench bench-peers protos
+.NOTPARALLEL:
 
 demo: .venv-demo/ready
 	$(DEMO) -m benchmarks.demo
@@ -34,6 +46,12 @@ conformance: .venv/ready
 soak: .venv/ready
 	$(RUN) -m tests.soak $(ARGS)
 
+apps: .venv-apps/ready build/models/smollm2/model.onnx build/models/t5-small/decoder_model_merged.onnx
+	.venv-apps/bin/python -m tests.apps $(ARGS)
+
+apps-light: .venv-apps-light/ready
+	.venv-apps-light/bin/python -m tests.apps --light $(ARGS)
+
 bench: .venv/ready
 	$(RUN) -m benchmarks.bench $(ARGS)
 
@@ -48,5 +66,20 @@ protos: .venv/ready
 
 .venv-demo/ready: pyproject.toml constraints.txt
 	$(call environment,.venv-demo,daemon,demo)
+
+.venv-apps/ready: pyproject.toml constraints-apps.txt
+	$(call environment,.venv-apps,daemon,apps)
+
+.venv-apps-light/ready: pyproject.toml constraints-apps.txt
+	$(call environment,.venv-apps-light,daemon,apps-light)
+
+build/models/smollm2/model.onnx:
+	$(call onnx-export,HuggingFaceTB/SmolLM2-135M-Instruct,text-generation-with-past)
+
+build/models/distilgpt2/model.onnx:
+	$(call onnx-export,distilbert/distilgpt2,text-generation-with-past)
+
+build/models/t5-small/decoder_model_merged.onnx:
+	$(call onnx-export,google-t5/t5-small,text2text-generation-with-past)
 
 , := ,
