@@ -73,7 +73,7 @@ protos: .venv/ready
 	$(RUN) protos/generate.py
 
 .venv/ready: pyproject.toml constraints.txt
-	$(call environment,.venv,daemon$(,)openvino$(,)qnn$(,)sycl,test lint)
+	$(call environment,.venv,daemon$(,)http$(,)openvino$(,)qnn$(,)sycl,test lint)
 
 .venv-demo/ready: pyproject.toml constraints.txt
 	$(call environment,.venv-demo,daemon,demo)

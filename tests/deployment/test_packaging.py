@@ -52,7 +52,15 @@ def test_the_base_install_is_the_client_alone(wheel):
     base = " ".join(line for line in metadata.get_all("Requires-Dist") if "extra ==" not in line)
     assert "grpcio" in base
     assert not any(name in base for name in ("onnx", "structlog", "psutil"))
-    assert set(metadata.get_all("Provides-Extra")) == {"cuda", "daemon", "daemon-base", "openvino", "qnn", "sycl"}
+    assert sorted(metadata.get_all("Provides-Extra")) == [
+        "cuda",
+        "daemon",
+        "daemon-base",
+        "http",
+        "openvino",
+        "qnn",
+        "sycl",
+    ]
 
 
 @pytest.mark.parametrize("extra", ["cuda", "daemon", "openvino", "qnn", "sycl"])

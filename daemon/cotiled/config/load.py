@@ -234,11 +234,12 @@ def consistent(settings: Settings) -> Settings:
     if bool(settings.tls_cert) != bool(settings.tls_key) or (settings.tls_client_ca and not settings.tls_cert):
         raise InvalidArgument("tls_cert and tls_key go together, and tls_client_ca needs both")
     guarded = settings.tls_cert and (settings.token_file or settings.tls_client_ca)
-    if settings.listen and not is_loopback(settings.listen) and not guarded:
-        raise InvalidArgument(
-            f"listen: {settings.listen} is beyond loopback, which needs TLS (tls_cert and tls_key) "
-            "and either token_file or tls_client_ca"
-        )
+    for name, address in (("listen", settings.listen), ("http_listen", settings.http_listen)):
+        if address and not is_loopback(address) and not guarded:
+            raise InvalidArgument(
+                f"{name}: {address} is beyond loopback, which needs TLS (tls_cert and tls_key) "
+                "and either token_file or tls_client_ca"
+            )
     if settings.token_file:
         read_token(settings.token_file)
     return settings
