@@ -20,7 +20,7 @@ from cotiled.store.blob_dir import writing
 from cotiled.store.cache import CompileCache, Entry
 
 #: Raise it when the rewrite changes what it writes.
-_VERSION = 3
+_VERSION = 4
 _MOST_UNANSWERED = 2
 
 
@@ -65,6 +65,7 @@ class Variants:
         try:
             made = scratch.folder / "variant"
             command = WriteVariant(graph=str(entry.files / entry.record.main), size=size, output=str(made))
+            command.signature.CopyFrom(entry.record.signature)
             await self._jobs.run(owner, Command(write_variant=command))
             await asyncio.to_thread(_publish, made, entry, size)
         finally:
