@@ -45,6 +45,7 @@ class Command(_message.Message):
     PAUSE_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
     JOURNAL_FIELD_NUMBER: _builtins.int
+    ENDING_FIELD_NUMBER: _builtins.int
     DISCOVER_FIELD_NUMBER: _builtins.int
     INSPECT_FIELD_NUMBER: _builtins.int
     COMPILE_FIELD_NUMBER: _builtins.int
@@ -91,6 +92,10 @@ class Command(_message.Message):
         """It carries the file in which the worker notes the kernels that it is running: see cotiled/journal.py."""
 
     @_builtins.property
+    def ending(self) -> _values_pb2.Failure:
+        """The worker is about to be ended on purpose. It passes this on to each client, as a notice."""
+
+    @_builtins.property
     def inspect(self) -> Global___Inspect: ...
     @_builtins.property
     def compile(self) -> Global___CompileModel: ...
@@ -118,6 +123,7 @@ class Command(_message.Message):
         pause: _values_pb2.Empty | None = ...,
         resume: _values_pb2.Empty | None = ...,
         journal: _values_pb2.Empty | None = ...,
+        ending: _values_pb2.Failure | None = ...,
         discover: _builtins.str = ...,
         inspect: Global___Inspect | None = ...,
         compile: Global___CompileModel | None = ...,
@@ -125,11 +131,11 @@ class Command(_message.Message):
         analyse: Global___Analyse | None = ...,
         write_variant: Global___WriteVariant | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "analyse", b"analyse", "build", b"build", "compile", b"compile", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "inspect", b"inspect", "journal", b"journal", "kind", b"kind", "load", b"load", "open", b"open", "pause", b"pause", "resume", b"resume", "room_made", b"room_made", "set_handle", b"set_handle", "set_signature", b"set_signature", "unload", b"unload", "write_variant", b"write_variant"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "analyse", b"analyse", "build", b"build", "compile", b"compile", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "ending", b"ending", "inspect", b"inspect", "journal", b"journal", "kind", b"kind", "load", b"load", "open", b"open", "pause", b"pause", "resume", b"resume", "room_made", b"room_made", "set_handle", b"set_handle", "set_signature", b"set_signature", "unload", b"unload", "write_variant", b"write_variant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "analyse", b"analyse", "background", b"background", "build", b"build", "compile", b"compile", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "id", b"id", "inspect", b"inspect", "journal", b"journal", "kind", b"kind", "load", b"load", "open", b"open", "pause", b"pause", "resume", b"resume", "room_made", b"room_made", "set_handle", b"set_handle", "set_signature", b"set_signature", "settings", b"settings", "unload", b"unload", "write_variant", b"write_variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "analyse", b"analyse", "background", b"background", "build", b"build", "compile", b"compile", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "ending", b"ending", "id", b"id", "inspect", b"inspect", "journal", b"journal", "kind", b"kind", "load", b"load", "open", b"open", "pause", b"pause", "resume", b"resume", "room_made", b"room_made", "set_handle", b"set_handle", "set_signature", b"set_signature", "settings", b"settings", "unload", b"unload", "write_variant", b"write_variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "admit", "load", "set_handle", "unload", "dismiss", "drain", "set_signature", "room_made", "pause", "resume", "journal", "discover", "inspect", "compile", "build", "analyse", "write_variant"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "admit", "load", "set_handle", "unload", "dismiss", "drain", "set_signature", "room_made", "pause", "resume", "journal", "ending", "discover", "inspect", "compile", "build", "analyse", "write_variant"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -44,6 +44,7 @@ class Request(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
+    RELOAD_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
@@ -98,6 +99,8 @@ class Request(_message.Message):
     def cache(self) -> Global___CacheRequest: ...
     @_builtins.property
     def stop(self) -> Global___StopRequest: ...
+    @_builtins.property
+    def reload(self) -> Global___ReloadRequest: ...
     @_builtins.property
     def chunk(self) -> Global___Chunk:
         """gRPC only: the next piece of the payload of the request with this id, which follows."""
@@ -166,6 +169,7 @@ class Request(_message.Message):
         policy: Global___PolicyRequest | None = ...,
         cache: Global___CacheRequest | None = ...,
         stop: Global___StopRequest | None = ...,
+        reload: Global___ReloadRequest | None = ...,
         chunk: Global___Chunk | None = ...,
         cancel: Global___Cancel | None = ...,
         run: _tile_pb2.Run | None = ...,
@@ -189,11 +193,11 @@ class Request(_message.Message):
         share_buffer: _tile_pb2.ShareBuffer | None = ...,
         open_buffer: _tile_pb2.OpenBuffer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cache", b"cache", "cancel", b"cancel", "chunk", b"chunk", "close_list", b"close_list", "close_queue", b"close_queue", "compile", b"compile", "copy", b"copy", "create_list", b"create_list", "create_queue", b"create_queue", "devices", b"devices", "extend_list", b"extend_list", "fetch", b"fetch", "fill", b"fill", "flush", b"flush", "free", b"free", "hello", b"hello", "launch", b"launch", "load", b"load", "map_arena", b"map_arena", "open_buffer", b"open_buffer", "open_lane", b"open_lane", "open_tile", b"open_tile", "operation", b"operation", "output_shapes", b"output_shapes", "policy", b"policy", "read", b"read", "release", b"release", "run", b"run", "share_buffer", b"share_buffer", "status", b"status", "stop", b"stop", "submit_list", b"submit_list", "unload", b"unload", "unmap_arena", b"unmap_arena", "upload", b"upload", "write", b"write"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cache", b"cache", "cancel", b"cancel", "chunk", b"chunk", "close_list", b"close_list", "close_queue", b"close_queue", "compile", b"compile", "copy", b"copy", "create_list", b"create_list", "create_queue", b"create_queue", "devices", b"devices", "extend_list", b"extend_list", "fetch", b"fetch", "fill", b"fill", "flush", b"flush", "free", b"free", "hello", b"hello", "launch", b"launch", "load", b"load", "map_arena", b"map_arena", "open_buffer", b"open_buffer", "open_lane", b"open_lane", "open_tile", b"open_tile", "operation", b"operation", "output_shapes", b"output_shapes", "policy", b"policy", "read", b"read", "release", b"release", "reload", b"reload", "run", b"run", "share_buffer", b"share_buffer", "status", b"status", "stop", b"stop", "submit_list", b"submit_list", "unload", b"unload", "unmap_arena", b"unmap_arena", "upload", b"upload", "write", b"write"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cache", b"cache", "cancel", b"cancel", "chunk", b"chunk", "close_list", b"close_list", "close_queue", b"close_queue", "compile", b"compile", "copy", b"copy", "create_list", b"create_list", "create_queue", b"create_queue", "devices", b"devices", "extend_list", b"extend_list", "fetch", b"fetch", "fill", b"fill", "flush", b"flush", "free", b"free", "hello", b"hello", "id", b"id", "launch", b"launch", "load", b"load", "map_arena", b"map_arena", "open_buffer", b"open_buffer", "open_lane", b"open_lane", "open_tile", b"open_tile", "operation", b"operation", "output_shapes", b"output_shapes", "policy", b"policy", "read", b"read", "release", b"release", "run", b"run", "share_buffer", b"share_buffer", "status", b"status", "stop", b"stop", "submit_list", b"submit_list", "unload", b"unload", "unmap_arena", b"unmap_arena", "upload", b"upload", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cache", b"cache", "cancel", b"cancel", "chunk", b"chunk", "close_list", b"close_list", "close_queue", b"close_queue", "compile", b"compile", "copy", b"copy", "create_list", b"create_list", "create_queue", b"create_queue", "devices", b"devices", "extend_list", b"extend_list", "fetch", b"fetch", "fill", b"fill", "flush", b"flush", "free", b"free", "hello", b"hello", "id", b"id", "launch", b"launch", "load", b"load", "map_arena", b"map_arena", "open_buffer", b"open_buffer", "open_lane", b"open_lane", "open_tile", b"open_tile", "operation", b"operation", "output_shapes", b"output_shapes", "policy", b"policy", "read", b"read", "release", b"release", "reload", b"reload", "run", b"run", "share_buffer", b"share_buffer", "status", b"status", "stop", b"stop", "submit_list", b"submit_list", "unload", b"unload", "unmap_arena", b"unmap_arena", "upload", b"upload", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_operation: _TypeAlias = _typing.Literal["hello", "open_tile", "upload", "load", "release", "compile", "fetch", "output_shapes", "unload", "status", "devices", "policy", "cache", "stop", "chunk", "cancel", "run", "launch", "allocate", "free", "read", "write", "create_queue", "flush", "close_queue", "open_lane", "map_arena", "unmap_arena", "copy", "fill", "create_list", "extend_list", "submit_list", "close_list", "share_buffer", "open_buffer"]  # noqa: Y015
+    _WhichOneofReturnType_operation: _TypeAlias = _typing.Literal["hello", "open_tile", "upload", "load", "release", "compile", "fetch", "output_shapes", "unload", "status", "devices", "policy", "cache", "stop", "reload", "chunk", "cancel", "run", "launch", "allocate", "free", "read", "write", "create_queue", "flush", "close_queue", "open_lane", "map_arena", "unmap_arena", "copy", "fill", "create_list", "extend_list", "submit_list", "close_list", "share_buffer", "open_buffer"]  # noqa: Y015
     _WhichOneofArgType_operation: _TypeAlias = _typing.Literal["operation", b"operation"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_operation) -> _WhichOneofReturnType_operation | None: ...
 
@@ -226,6 +230,7 @@ class Reply(_message.Message):
     WARNING_FIELD_NUMBER: _builtins.int
     SHARED_BUFFER_FIELD_NUMBER: _builtins.int
     PRINTED_FIELD_NUMBER: _builtins.int
+    RELOADED_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
     RECLAIMED_FIELD_NUMBER: _builtins.int
     IDLE_FIELD_NUMBER: _builtins.int
@@ -278,6 +283,8 @@ class Reply(_message.Message):
     @_builtins.property
     def shared_buffer(self) -> _tile_pb2.SharedBuffer: ...
     @_builtins.property
+    def reloaded(self) -> Global___Reloaded: ...
+    @_builtins.property
     def timings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """For `id` and then each of `also`, two numbers: the seconds that it waited, and those that it ran.
         They are there for work in a queue that has succeeded.
@@ -315,15 +322,16 @@ class Reply(_message.Message):
         warning: _builtins.str = ...,
         shared_buffer: _tile_pb2.SharedBuffer | None = ...,
         printed: _builtins.str = ...,
+        reloaded: Global___Reloaded | None = ...,
         timings: _abc.Iterable[_builtins.float] | None = ...,
         reclaimed: _abc.Iterable[_builtins.int] | None = ...,
         idle: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk", b"chunk", "compiled", b"compiled", "devices", b"devices", "failure", b"failure", "fetched", b"fetched", "handle", b"handle", "loaded", b"loaded", "need", b"need", "outputs", b"outputs", "policy", b"policy", "printed", b"printed", "progress", b"progress", "result", b"result", "shapes", b"shapes", "shared_buffer", b"shared_buffer", "status", b"status", "tile", b"tile", "warning", b"warning", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk", b"chunk", "compiled", b"compiled", "devices", b"devices", "failure", b"failure", "fetched", b"fetched", "handle", b"handle", "loaded", b"loaded", "need", b"need", "outputs", b"outputs", "policy", b"policy", "printed", b"printed", "progress", b"progress", "reloaded", b"reloaded", "result", b"result", "shapes", b"shapes", "shared_buffer", b"shared_buffer", "status", b"status", "tile", b"tile", "warning", b"warning", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["also", b"also", "cache", b"cache", "chunk", b"chunk", "compiled", b"compiled", "devices", b"devices", "failure", b"failure", "fetched", b"fetched", "handle", b"handle", "id", b"id", "idle", b"idle", "loaded", b"loaded", "need", b"need", "outputs", b"outputs", "policy", b"policy", "printed", b"printed", "progress", b"progress", "reclaimed", b"reclaimed", "result", b"result", "shapes", b"shapes", "shared_buffer", b"shared_buffer", "status", b"status", "tile", b"tile", "timings", b"timings", "warning", b"warning", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["also", b"also", "cache", b"cache", "chunk", b"chunk", "compiled", b"compiled", "devices", b"devices", "failure", b"failure", "fetched", b"fetched", "handle", b"handle", "id", b"id", "idle", b"idle", "loaded", b"loaded", "need", b"need", "outputs", b"outputs", "policy", b"policy", "printed", b"printed", "progress", b"progress", "reclaimed", b"reclaimed", "reloaded", b"reloaded", "result", b"result", "shapes", b"shapes", "shared_buffer", b"shared_buffer", "status", b"status", "tile", b"tile", "timings", b"timings", "warning", b"warning", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["failure", "outputs", "handle", "welcome", "tile", "progress", "need", "loaded", "compiled", "shapes", "status", "devices", "policy", "cache", "fetched", "chunk", "warning", "shared_buffer", "printed"]  # noqa: Y015
+    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["failure", "outputs", "handle", "welcome", "tile", "progress", "need", "loaded", "compiled", "shapes", "status", "devices", "policy", "cache", "fetched", "chunk", "warning", "shared_buffer", "printed", "reloaded"]  # noqa: Y015
     _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
 
@@ -412,6 +420,8 @@ class Welcome(_message.Message):
     CREDITS_FIELD_NUMBER: _builtins.int
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _builtins.int
     MAX_REQUEST_BYTES_FIELD_NUMBER: _builtins.int
+    ADVICE_FIELD_NUMBER: _builtins.int
+    NATIVE_CODE_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     version: _builtins.str
     pid: _builtins.int
@@ -423,10 +433,14 @@ class Welcome(_message.Message):
     """How many requests to the worker may be unanswered at once."""
     max_message_bytes: _builtins.int
     max_request_bytes: _builtins.int
+    native_code: _builtins.bool
+    """Whether this client may send kernels and compiled contexts."""
     @_builtins.property
     def policy(self) -> _status_pb2.Policy:
         """A client that needs the LTS policy must look here, and leave if it is off."""
 
+    @_builtins.property
+    def advice(self) -> _status_pb2.Advice: ...
     def __init__(
         self,
         *,
@@ -438,12 +452,16 @@ class Welcome(_message.Message):
         credits: _builtins.int = ...,
         max_message_bytes: _builtins.int = ...,
         max_request_bytes: _builtins.int = ...,
+        advice: _status_pb2.Advice | None = ...,
+        native_code: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_native_code", b"_native_code", "advice", b"advice", "native_code", b"native_code", "policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["credits", b"credits", "key", b"key", "max_message_bytes", b"max_message_bytes", "max_request_bytes", b"max_request_bytes", "pid", b"pid", "policy", b"policy", "protocol", b"protocol", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_native_code", b"_native_code", "advice", b"advice", "credits", b"credits", "key", b"key", "max_message_bytes", b"max_message_bytes", "max_request_bytes", b"max_request_bytes", "native_code", b"native_code", "pid", b"pid", "policy", b"policy", "protocol", b"protocol", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__native_code: _TypeAlias = _typing.Literal["native_code"]  # noqa: Y015
+    _WhichOneofArgType__native_code: _TypeAlias = _typing.Literal["_native_code", b"_native_code"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__native_code) -> _WhichOneofReturnType__native_code | None: ...
 
 Global___Welcome: _TypeAlias = Welcome  # noqa: Y015
 
@@ -1117,6 +1135,84 @@ class CacheRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CacheRequest: _TypeAlias = CacheRequest  # noqa: Y015
+
+@_typing.final
+class ReloadRequest(_message.Message):
+    """Reads the configuration again, as SIGHUP does. It fails if the old settings stay."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    wait_seconds: _builtins.float
+    """How long to wait for the configured models."""
+    def __init__(
+        self,
+        *,
+        wait_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["wait_seconds", b"wait_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReloadRequest: _TypeAlias = ReloadRequest  # noqa: Y015
+
+@_typing.final
+class Reloaded(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class FailedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    APPLIED_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    LOADING_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def applied(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The settings that have changed, and those that will at a restart."""
+
+    @_builtins.property
+    def waiting(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def loading(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The configured models that are still loading, and why others could not be loaded."""
+
+    @_builtins.property
+    def failed(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        applied: _abc.Iterable[_builtins.str] | None = ...,
+        waiting: _abc.Iterable[_builtins.str] | None = ...,
+        loading: _abc.Iterable[_builtins.str] | None = ...,
+        failed: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied", b"applied", "failed", b"failed", "loading", b"loading", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reloaded: _TypeAlias = Reloaded  # noqa: Y015
 
 @_typing.final
 class StopRequest(_message.Message):

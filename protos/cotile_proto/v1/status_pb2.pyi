@@ -340,6 +340,70 @@ class Totals(_message.Message):
 Global___Totals: _TypeAlias = Totals  # noqa: Y015
 
 @_typing.final
+class WarningDetail(_message.Message):
+    """One of Status.warnings, in its parts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    FIX_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """"reload", "restart", "device", "model", "quarantine", "run", "installation", "storage" or "socket"."""
+    problem: _builtins.str
+    fix: _builtins.str
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        problem: _builtins.str = ...,
+        fix: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fix", b"fix", "kind", b"kind", "problem", b"problem"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WarningDetail: _TypeAlias = WarningDetail  # noqa: Y015
+
+@_typing.final
+class Advice(_message.Message):
+    """What suits the way in which this daemon was started. The texts are for people, with commands in backquotes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STARTED_BY_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    RESTART_FIELD_NUMBER: _builtins.int
+    RELOAD_FIELD_NUMBER: _builtins.int
+    LOG_FIELD_NUMBER: _builtins.int
+    started_by: _builtins.str
+    """"systemd", "client", "job" or "hand"."""
+    start: _builtins.str
+    """Each of these three completes a sentence such as "to restart it, ..."."""
+    restart: _builtins.str
+    reload: _builtins.str
+    log: _builtins.str
+    """Where its log is."""
+    def __init__(
+        self,
+        *,
+        started_by: _builtins.str = ...,
+        start: _builtins.str = ...,
+        restart: _builtins.str = ...,
+        reload: _builtins.str = ...,
+        log: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["log", b"log", "reload", b"reload", "restart", b"restart", "start", b"start", "started_by", b"started_by"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Advice: _TypeAlias = Advice  # noqa: Y015
+
+@_typing.final
 class Status(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -355,6 +419,8 @@ class Status(_message.Message):
     TOTALS_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     USERS_FIELD_NUMBER: _builtins.int
+    WARNING_DETAILS_FIELD_NUMBER: _builtins.int
+    ADVICE_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     version: _builtins.str
     uptime_seconds: _builtins.float
@@ -380,6 +446,10 @@ class Status(_message.Message):
     def users(self) -> _containers.RepeatedCompositeFieldContainer[Global___UserStatus]:
         """A guest sees only the guests' entry."""
 
+    @_builtins.property
+    def warning_details(self) -> _containers.RepeatedCompositeFieldContainer[Global___WarningDetail]: ...
+    @_builtins.property
+    def advice(self) -> Global___Advice: ...
     def __init__(
         self,
         *,
@@ -395,10 +465,12 @@ class Status(_message.Message):
         totals: Global___Totals | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         users: _abc.Iterable[Global___UserStatus] | None = ...,
+        warning_details: _abc.Iterable[Global___WarningDetail] | None = ...,
+        advice: Global___Advice | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory", "policy", b"policy", "totals", b"totals"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "memory", b"memory", "policy", b"policy", "totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clients", b"clients", "devices", b"devices", "memory", b"memory", "models", b"models", "pid", b"pid", "policy", b"policy", "programs", b"programs", "totals", b"totals", "uptime_seconds", b"uptime_seconds", "users", b"users", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "clients", b"clients", "devices", b"devices", "memory", b"memory", "models", b"models", "pid", b"pid", "policy", b"policy", "programs", b"programs", "totals", b"totals", "uptime_seconds", b"uptime_seconds", "users", b"users", "version", b"version", "warning_details", b"warning_details", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
