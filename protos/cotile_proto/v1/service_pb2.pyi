@@ -44,6 +44,8 @@ class Request(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
+    DRAIN_FIELD_NUMBER: _builtins.int
+    DISCONNECT_FIELD_NUMBER: _builtins.int
     RELOAD_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
@@ -99,6 +101,10 @@ class Request(_message.Message):
     def cache(self) -> Global___CacheRequest: ...
     @_builtins.property
     def stop(self) -> Global___StopRequest: ...
+    @_builtins.property
+    def drain(self) -> Global___DrainRequest: ...
+    @_builtins.property
+    def disconnect(self) -> Global___DisconnectRequest: ...
     @_builtins.property
     def reload(self) -> Global___ReloadRequest: ...
     @_builtins.property
@@ -169,6 +175,8 @@ class Request(_message.Message):
         policy: Global___PolicyRequest | None = ...,
         cache: Global___CacheRequest | None = ...,
         stop: Global___StopRequest | None = ...,
+        drain: Global___DrainRequest | None = ...,
+        disconnect: Global___DisconnectRequest | None = ...,
         reload: Global___ReloadRequest | None = ...,
         chunk: Global___Chunk | None = ...,
         cancel: Global___Cancel | None = ...,
@@ -193,11 +201,11 @@ class Request(_message.Message):
         share_buffer: _tile_pb2.ShareBuffer | None = ...,
         open_buffer: _tile_pb2.OpenBuffer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cache", b"cache", "cancel", b"cancel", "chunk", b"chunk", "close_list", b"close_list", "close_queue", b"close_queue", "compile", b"compile", "copy", b"copy", "create_list", b"create_list", "create_queue", b"create_queue", "devices", b"devices", "extend_list", b"extend_list", "fetch", b"fetch", "fill", b"fill", "flush", b"flush", "free", b"free", "hello", b"hello", "launch", b"launch", "load", b"load", "map_arena", b"map_arena", "open_buffer", b"open_buffer", "open_lane", b"open_lane", "open_tile", b"open_tile", "operation", b"operation", "output_shapes", b"output_shapes", "policy", b"policy", "read", b"read", "release", b"release", "reload", b"reload", "run", b"run", "share_buffer", b"share_buffer", "status", b"status", "stop", b"stop", "submit_list", b"submit_list", "unload", b"unload", "unmap_arena", b"unmap_arena", "upload", b"upload", "write", b"write"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cache", b"cache", "cancel", b"cancel", "chunk", b"chunk", "close_list", b"close_list", "close_queue", b"close_queue", "compile", b"compile", "copy", b"copy", "create_list", b"create_list", "create_queue", b"create_queue", "devices", b"devices", "disconnect", b"disconnect", "drain", b"drain", "extend_list", b"extend_list", "fetch", b"fetch", "fill", b"fill", "flush", b"flush", "free", b"free", "hello", b"hello", "launch", b"launch", "load", b"load", "map_arena", b"map_arena", "open_buffer", b"open_buffer", "open_lane", b"open_lane", "open_tile", b"open_tile", "operation", b"operation", "output_shapes", b"output_shapes", "policy", b"policy", "read", b"read", "release", b"release", "reload", b"reload", "run", b"run", "share_buffer", b"share_buffer", "status", b"status", "stop", b"stop", "submit_list", b"submit_list", "unload", b"unload", "unmap_arena", b"unmap_arena", "upload", b"upload", "write", b"write"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cache", b"cache", "cancel", b"cancel", "chunk", b"chunk", "close_list", b"close_list", "close_queue", b"close_queue", "compile", b"compile", "copy", b"copy", "create_list", b"create_list", "create_queue", b"create_queue", "devices", b"devices", "extend_list", b"extend_list", "fetch", b"fetch", "fill", b"fill", "flush", b"flush", "free", b"free", "hello", b"hello", "id", b"id", "launch", b"launch", "load", b"load", "map_arena", b"map_arena", "open_buffer", b"open_buffer", "open_lane", b"open_lane", "open_tile", b"open_tile", "operation", b"operation", "output_shapes", b"output_shapes", "policy", b"policy", "read", b"read", "release", b"release", "reload", b"reload", "run", b"run", "share_buffer", b"share_buffer", "status", b"status", "stop", b"stop", "submit_list", b"submit_list", "unload", b"unload", "unmap_arena", b"unmap_arena", "upload", b"upload", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cache", b"cache", "cancel", b"cancel", "chunk", b"chunk", "close_list", b"close_list", "close_queue", b"close_queue", "compile", b"compile", "copy", b"copy", "create_list", b"create_list", "create_queue", b"create_queue", "devices", b"devices", "disconnect", b"disconnect", "drain", b"drain", "extend_list", b"extend_list", "fetch", b"fetch", "fill", b"fill", "flush", b"flush", "free", b"free", "hello", b"hello", "id", b"id", "launch", b"launch", "load", b"load", "map_arena", b"map_arena", "open_buffer", b"open_buffer", "open_lane", b"open_lane", "open_tile", b"open_tile", "operation", b"operation", "output_shapes", b"output_shapes", "policy", b"policy", "read", b"read", "release", b"release", "reload", b"reload", "run", b"run", "share_buffer", b"share_buffer", "status", b"status", "stop", b"stop", "submit_list", b"submit_list", "unload", b"unload", "unmap_arena", b"unmap_arena", "upload", b"upload", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_operation: _TypeAlias = _typing.Literal["hello", "open_tile", "upload", "load", "release", "compile", "fetch", "output_shapes", "unload", "status", "devices", "policy", "cache", "stop", "reload", "chunk", "cancel", "run", "launch", "allocate", "free", "read", "write", "create_queue", "flush", "close_queue", "open_lane", "map_arena", "unmap_arena", "copy", "fill", "create_list", "extend_list", "submit_list", "close_list", "share_buffer", "open_buffer"]  # noqa: Y015
+    _WhichOneofReturnType_operation: _TypeAlias = _typing.Literal["hello", "open_tile", "upload", "load", "release", "compile", "fetch", "output_shapes", "unload", "status", "devices", "policy", "cache", "stop", "drain", "disconnect", "reload", "chunk", "cancel", "run", "launch", "allocate", "free", "read", "write", "create_queue", "flush", "close_queue", "open_lane", "map_arena", "unmap_arena", "copy", "fill", "create_list", "extend_list", "submit_list", "close_list", "share_buffer", "open_buffer"]  # noqa: Y015
     _WhichOneofArgType_operation: _TypeAlias = _typing.Literal["operation", b"operation"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_operation) -> _WhichOneofReturnType_operation | None: ...
 
@@ -385,6 +393,8 @@ class Hello(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     SECRET_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     """The newest protocol that the client speaks. The daemon serves every older one."""
     version: _builtins.str
@@ -392,6 +402,9 @@ class Hello(_message.Message):
     """The program's name, for status."""
     secret: _builtins.str
     """A guest's uploads belong to whoever shows the same secret."""
+    job: _builtins.str
+    """The client's batch job and its rank there, for status and the log. They grant nothing."""
+    rank: _builtins.int
     def __init__(
         self,
         *,
@@ -399,12 +412,16 @@ class Hello(_message.Message):
         version: _builtins.str = ...,
         name: _builtins.str = ...,
         secret: _builtins.str = ...,
+        job: _builtins.str = ...,
+        rank: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "rank", b"rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "protocol", b"protocol", "secret", b"secret", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "job", b"job", "name", b"name", "protocol", b"protocol", "rank", b"rank", "secret", b"secret", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
+    _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
 
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
 
@@ -1228,3 +1245,42 @@ class StopRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StopRequest: _TypeAlias = StopRequest  # noqa: Y015
+
+@_typing.final
+class DrainRequest(_message.Message):
+    """The daemon takes no new clients, and exits when the last of the present ones has gone."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainRequest: _TypeAlias = DrainRequest  # noqa: Y015
+
+@_typing.final
+class DisconnectRequest(_message.Message):
+    """Ends a client's connection, after a notice with the Failure PERMISSION_DENIED."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLIENT_FIELD_NUMBER: _builtins.int
+    client: _builtins.int
+    """ClientStatus.id."""
+    def __init__(
+        self,
+        *,
+        client: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DisconnectRequest: _TypeAlias = DisconnectRequest  # noqa: Y015

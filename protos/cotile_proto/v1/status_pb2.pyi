@@ -191,6 +191,8 @@ class ClientStatus(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     pid: _builtins.int
     """Unset where the client has not proved them."""
@@ -199,6 +201,9 @@ class ClientStatus(_message.Message):
     transport: _builtins.str
     """"direct" or "grpc"."""
     device: _builtins.str
+    job: _builtins.str
+    """The batch job and the rank that the client says it has."""
+    rank: _builtins.int
     @_builtins.property
     def usage(self) -> Global___Usage: ...
     @_builtins.property
@@ -214,17 +219,23 @@ class ClientStatus(_message.Message):
         device: _builtins.str = ...,
         usage: Global___Usage | None = ...,
         memory: Global___Memory | None = ...,
+        job: _builtins.str = ...,
+        rank: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "_uid", b"_uid", "memory", b"memory", "pid", b"pid", "uid", b"uid", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "_rank", b"_rank", "_uid", b"_uid", "memory", b"memory", "pid", b"pid", "rank", b"rank", "uid", b"uid", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "_uid", b"_uid", "device", b"device", "id", b"id", "memory", b"memory", "name", b"name", "pid", b"pid", "transport", b"transport", "uid", b"uid", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "_rank", b"_rank", "_uid", b"_uid", "device", b"device", "id", b"id", "job", b"job", "memory", b"memory", "name", b"name", "pid", b"pid", "rank", b"rank", "transport", b"transport", "uid", b"uid", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015
+    _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
+    _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
     _WhichOneofReturnType__uid: _TypeAlias = _typing.Literal["uid"]  # noqa: Y015
     _WhichOneofArgType__uid: _TypeAlias = _typing.Literal["_uid", b"_uid"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__pid) -> _WhichOneofReturnType__pid | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__uid) -> _WhichOneofReturnType__uid | None: ...
 
@@ -349,7 +360,7 @@ class WarningDetail(_message.Message):
     PROBLEM_FIELD_NUMBER: _builtins.int
     FIX_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
-    """"reload", "restart", "device", "model", "quarantine", "run", "installation", "storage" or "socket"."""
+    """"reload", "restart", "device", "model", "quarantine", "run", "installation", "storage", "socket" or "drain"."""
     problem: _builtins.str
     fix: _builtins.str
     def __init__(
@@ -419,11 +430,13 @@ class Status(_message.Message):
     TOTALS_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     USERS_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     WARNING_DETAILS_FIELD_NUMBER: _builtins.int
     ADVICE_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     version: _builtins.str
     uptime_seconds: _builtins.float
+    draining: _builtins.bool
     @_builtins.property
     def policy(self) -> Global___Policy: ...
     @_builtins.property
@@ -465,12 +478,13 @@ class Status(_message.Message):
         totals: Global___Totals | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         users: _abc.Iterable[Global___UserStatus] | None = ...,
+        draining: _builtins.bool = ...,
         warning_details: _abc.Iterable[Global___WarningDetail] | None = ...,
         advice: Global___Advice | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "memory", b"memory", "policy", b"policy", "totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "clients", b"clients", "devices", b"devices", "memory", b"memory", "models", b"models", "pid", b"pid", "policy", b"policy", "programs", b"programs", "totals", b"totals", "uptime_seconds", b"uptime_seconds", "users", b"users", "version", b"version", "warning_details", b"warning_details", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "clients", b"clients", "devices", b"devices", "draining", b"draining", "memory", b"memory", "models", b"models", "pid", b"pid", "policy", b"policy", "programs", b"programs", "totals", b"totals", "uptime_seconds", b"uptime_seconds", "users", b"users", "version", b"version", "warning_details", b"warning_details", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
