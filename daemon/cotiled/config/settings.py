@@ -94,6 +94,7 @@ class Settings:
     # Visibility
     log_level: str = _setting("info", ("debug", "info", "warning", "error"), "The least level logged.")
     log_format: str = _setting("auto", ("auto", "console", "json"), "auto is console on a terminal.")
+    slow_request: float = _setting(0.0, "seconds", "Log where the time of a longer request went; 0 is never.")
     metrics_listen: str = _setting("", "address", "Serve Prometheus metrics on HOST:PORT.", live=False)
 
     models: dict[str, dict[str, Any]] = _setting({}, "models", "Models to keep loaded, as NAME=PATH.")

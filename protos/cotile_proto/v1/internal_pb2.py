@@ -25,10 +25,11 @@ _sym_db = _symbol_database.Default()
 from cotile_proto.v1 import model_pb2 as cotile__proto_dot_v1_dot_model__pb2
 from cotile_proto.v1 import service_pb2 as cotile__proto_dot_v1_dot_service__pb2
 from cotile_proto.v1 import status_pb2 as cotile__proto_dot_v1_dot_status__pb2
+from cotile_proto.v1 import trace_pb2 as cotile__proto_dot_v1_dot_trace__pb2
 from cotile_proto.v1 import values_pb2 as cotile__proto_dot_v1_dot_values__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63otile_proto/v1/internal.proto\x12\x0f\x63otile.internal\x1a\x1b\x63otile_proto/v1/model.proto\x1a\x1d\x63otile_proto/v1/service.proto\x1a\x1c\x63otile_proto/v1/status.proto\x1a\x1c\x63otile_proto/v1/values.proto\"\xaf\x06\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08settings\x18\x02 \x01(\t\x12\x12\n\nbackground\x18  \x01(\x08\x12!\n\x04open\x18\x03 \x01(\x0b\x32\x11.cotile.v1.DeviceH\x00\x12\'\n\x05\x61\x64mit\x18\x04 \x01(\x0b\x32\x16.cotile.internal.AdmitH\x00\x12+\n\x04load\x18\x05 \x01(\x0b\x32\x1b.cotile.internal.LoadEngineH\x00\x12\x30\n\nset_handle\x18\x06 \x01(\x0b\x32\x1a.cotile.internal.SetHandleH\x00\x12\x10\n\x06unload\x18\x07 \x01(\x04H\x00\x12\x11\n\x07\x64ismiss\x18\x08 \x01(\x04H\x00\x12!\n\x05\x64rain\x18\t \x01(\x0b\x32\x10.cotile.v1.EmptyH\x00\x12\x36\n\rset_signature\x18\n \x01(\x0b\x32\x1d.cotile.internal.SetSignatureH\x00\x12%\n\troom_made\x18\x0b \x01(\x0b\x32\x10.cotile.v1.EmptyH\x00\x12!\n\x05pause\x18\x0c \x01(\x0b\x32\x10.cotile.v1.EmptyH\x00\x12\"\n\x06resume\x18\r \x01(\x0b\x32\x10.cotile.v1.EmptyH\x00\x12#\n\x07journal\x18( \x01(\x0b\x32\x10.cotile.v1.EmptyH\x00\x12$\n\x06\x65nding\x18\x30 \x01(\x0b\x32\x12.cotile.v1.FailureH\x00\x12\x12\n\x08\x64iscover\x18\x10 \x01(\tH\x00\x12+\n\x07inspect\x18\x11 \x01(\x0b\x32\x18.cotile.internal.InspectH\x00\x12\x30\n\x07\x63ompile\x18\x12 \x01(\x0b\x32\x1d.cotile.internal.CompileModelH\x00\x12.\n\x05\x62uild\x18\x13 \x01(\x0b\x32\x1d.cotile.internal.BuildProgramH\x00\x12+\n\x07\x61nalyse\x18\x14 \x01(\x0b\x32\x18.cotile.internal.AnalyseH\x00\x12\x36\n\rwrite_variant\x18\x18 \x01(\x0b\x32\x1d.cotile.internal.WriteVariantH\x00\x42\x06\n\x04kind\"\xc0\x04\n\x08Response\x12\n\n\x02id\x18\x01 \x01(\x04\x12%\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x12.cotile.v1.FailureH\x00\x12\x16\n\x0cinstallation\x18\x03 \x01(\tH\x00\x12\x31\n\nstatistics\x18\x04 \x01(\x0b\x32\x1b.cotile.internal.StatisticsH\x00\x12/\n\x06wanted\x18\x05 \x01(\x0b\x32\x1d.cotile.internal.EngineWantedH\x00\x12\x30\n\x07\x65victed\x18\x06 \x01(\x0b\x32\x1d.cotile.internal.EngineWantedH\x00\x12\x38\n\x0eisolated_retry\x18\x07 \x01(\x0b\x32\x1e.cotile.internal.IsolatedRetryH\x00\x12\'\n\x0broom_wanted\x18\x08 \x01(\x0b\x32\x10.cotile.v1.EmptyH\x00\x12\x14\n\nload_began\x18\t \x01(\x04H\x00\x12\x14\n\nload_ended\x18\n \x01(\x04H\x00\x12\x12\n\x08progress\x18\x10 \x01(\tH\x00\x12%\n\x07\x64\x65vices\x18\x11 \x01(\x0b\x32\x12.cotile.v1.DevicesH\x00\x12\x31\n\ninspection\x18\x12 \x01(\x0b\x32\x1b.cotile.internal.InspectionH\x00\x12#\n\x06record\x18\x13 \x01(\x0b\x32\x11.cotile.v1.RecordH\x00\x12)\n\tsignature\x18\x14 \x01(\x0b\x32\x14.cotile.v1.SignatureH\x00\x42\x06\n\x04kind\"6\n\x05\x41\x64mit\x12\x0e\n\x06\x63lient\x18\x01 \x01(\x04\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x0f\n\x07relayed\x18\x03 \x01(\x08\"\xb2\x01\n\nLoadEngine\x12\r\n\x05model\x18\x01 \x01(\x04\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12!\n\x06record\x18\x03 \x01(\x0b\x32\x11.cotile.v1.Record\x12\x0e\n\x06\x63\x61\x63hed\x18\x04 \x01(\x08\x12-\n\x06wanted\x18\x05 \x01(\x0b\x32\x1d.cotile.internal.EngineWanted\x12#\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x12.cotile.v1.Failure\"\xd2\x01\n\x0c\x45ngineWanted\x12\r\n\x05model\x18\x01 \x01(\x04\x12\x39\n\x06shapes\x18\x02 \x03(\x0b\x32).cotile.internal.EngineWanted.ShapesEntry\x12\x0f\n\x07rebuild\x18\x03 \x01(\x08\x12&\n\x05\x62\x61tch\x18\x04 \x01(\x0b\x32\x17.cotile.v1.BatchVariant\x1a?\n\x0bShapesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.cotile.v1.Shape:\x02\x38\x01\"\x9e\x01\n\tSetHandle\x12\x0e\n\x06\x63lient\x18\x01 \x01(\x04\x12\x0e\n\x06handle\x18\x02 \x01(\x04\x12\r\n\x05model\x18\x03 \x01(\x04\x12#\n\x07serving\x18\x04 \x01(\x0b\x32\x12.cotile.v1.Serving\x12*\n\x07options\x18\x05 \x01(\x0b\x32\x19.cotile.v1.CompileOptions\x12\x11\n\town_state\x18\x06 \x01(\x08\"F\n\x0cSetSignature\x12\r\n\x05model\x18\x01 \x01(\x04\x12\'\n\tsignature\x18\x02 \x01(\x0b\x32\x14.cotile.v1.Signature\"O\n\rIsolatedRetry\x12\x0e\n\x06\x63lient\x18\x01 \x01(\x04\x12\x0e\n\x06ticket\x18\x02 \x01(\x04\x12\r\n\x05model\x18\x03 \x01(\x04\x12\x0f\n\x07retries\x18\x04 \x01(\r\"\xb3\x01\n\nStatistics\x12\'\n\x06\x64\x65vice\x18\x01 \x01(\x0b\x32\x17.cotile.v1.DeviceStatus\x12(\n\x07\x63lients\x18\x02 \x03(\x0b\x32\x17.cotile.v1.ClientStatus\x12&\n\x06models\x18\x03 \x03(\x0b\x32\x16.cotile.v1.ModelStatus\x12\x17\n\x0flongest_seconds\x18\x04 \x01(\x01\x12\x11\n\tabandoned\x18\x05 \x01(\r\"\x93\x01\n\x06Staged\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12\x0c\n\x04main\x18\x02 \x01(\t\x12\r\n\x05label\x18\x03 \x01(\t\x12/\n\x04\x64ims\x18\x04 \x03(\x0b\x32!.cotile.internal.Staged.DimsEntry\x1a+\n\tDimsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"2\n\x07Inspect\x12\'\n\x06source\x18\x01 \x01(\x0b\x32\x17.cotile.internal.Staged\"\x8d\x01\n\nInspection\x12\r\n\x05\x66iles\x18\x01 \x03(\t\x12\x0e\n\x06native\x18\x02 \x01(\t\x12%\n\x06random\x18\x03 \x01(\x0b\x32\x15.cotile.v1.Randomness\x12\x15\n\rwide_constant\x18\x04 \x01(\t\x12\x11\n\twide_node\x18\x05 \x01(\t\x12\x0f\n\x07partial\x18\x06 \x01(\x08\"~\n\x07\x41nalyse\x12\'\n\x06source\x18\x01 \x01(\x0b\x32\x17.cotile.internal.Staged\x12\'\n\tsignature\x18\x02 \x01(\x0b\x32\x14.cotile.v1.Signature\x12!\n\x06\x64\x65vice\x18\x03 \x01(\x0b\x32\x11.cotile.v1.Device\"\xb8\x01\n\x0c\x43ompileModel\x12(\n\x07sources\x18\x01 \x03(\x0b\x32\x17.cotile.internal.Staged\x12\"\n\x07targets\x18\x02 \x03(\x0b\x32\x11.cotile.v1.Device\x12*\n\x07options\x18\x03 \x01(\x0b\x32\x19.cotile.v1.CompileOptions\x12\x0e\n\x06output\x18\x04 \x01(\t\x12\x0c\n\x04ship\x18\x05 \x01(\x08\x12\x10\n\x08thorough\x18\x06 \x01(\x08\"d\n\x0cWriteVariant\x12\r\n\x05graph\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\r\x12\x0e\n\x06output\x18\x03 \x01(\t\x12\'\n\tsignature\x18\x04 \x01(\x0b\x32\x14.cotile.v1.Signature\"\xd9\x01\n\x0c\x42uildProgram\x12\'\n\x06source\x18\x01 \x01(\x0b\x32\x17.cotile.internal.Staged\x12\x15\n\rbuild_options\x18\x02 \x01(\t\x12\x0e\n\x06output\x18\x03 \x01(\t\x12;\n\x07headers\x18\x04 \x03(\x0b\x32*.cotile.internal.BuildProgram.HeadersEntry\x12\x0c\n\x04ship\x18\x05 \x01(\x08\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63otile_proto/v1/internal.proto\x12\x0f\x63otile.internal\x1a\x1b\x63otile_proto/v1/model.proto\x1a\x1d\x63otile_proto/v1/service.proto\x1a\x1c\x63otile_proto/v1/status.proto\x1a\x1b\x63otile_proto/v1/trace.proto\x1a\x1c\x63otile_proto/v1/values.proto\"\xda\x06\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08settings\x18\x02 \x01(\t\x12\x12\n\nbackground\x18  \x01(\x08\x12!\n\x04open\x18\x03 \x01(\x0b\x32\x11.cotile.v1.DeviceH\x00\x12\'\n\x05\x61\x64mit\x18\x04 \x01(\x0b\x32\x16.cotile.internal.AdmitH\x00\x12+\n\x04load\x18\x05 \x01(\x0b\x32\x1b.cotile.internal.LoadEngineH\x00\x12\x30\n\nset_handle\x18\x06 \x01(\x0b\x32\x1a.cotile.internal.SetHandleH\x00\x12\x10\n\x06unload\x18\x07 \x01(\x04H\x00\x12\x11\n\x07\x64ismiss\x18\x08 \x01(\x04H\x00\x12!\n\x05\x64rain\x18\t \x01(\x0b\x32\x10.cotile.v1.EmptyH\x00\x12\x36\n\rset_signature\x18\n \x01(\x0b\x32\x1d.cotile.internal.SetSignatureH\x00\x12%\n\troom_made\x18\x0b \x01(\x0b\x32\x10.cotile.v1.EmptyH\x00\x12!\n\x05pause\x18\x0c \x01(\x0b\x32\x10.cotile.v1.EmptyH\x00\x12\"\n\x06resume\x18\r \x01(\x0b\x32\x10.cotile.v1.EmptyH\x00\x12#\n\x07journal\x18( \x01(\x0b\x32\x10.cotile.v1.EmptyH\x00\x12)\n\x06traced\x18, \x01(\x0b\x32\x17.cotile.internal.TracedH\x00\x12$\n\x06\x65nding\x18\x30 \x01(\x0b\x32\x12.cotile.v1.FailureH\x00\x12\x12\n\x08\x64iscover\x18\x10 \x01(\tH\x00\x12+\n\x07inspect\x18\x11 \x01(\x0b\x32\x18.cotile.internal.InspectH\x00\x12\x30\n\x07\x63ompile\x18\x12 \x01(\x0b\x32\x1d.cotile.internal.CompileModelH\x00\x12.\n\x05\x62uild\x18\x13 \x01(\x0b\x32\x1d.cotile.internal.BuildProgramH\x00\x12+\n\x07\x61nalyse\x18\x14 \x01(\x0b\x32\x18.cotile.internal.AnalyseH\x00\x12\x36\n\rwrite_variant\x18\x18 \x01(\x0b\x32\x1d.cotile.internal.WriteVariantH\x00\x42\x06\n\x04kind\"\x9b\x05\n\x08Response\x12\n\n\x02id\x18\x01 \x01(\x04\x12%\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x12.cotile.v1.FailureH\x00\x12\x16\n\x0cinstallation\x18\x03 \x01(\tH\x00\x12\x31\n\nstatistics\x18\x04 \x01(\x0b\x32\x1b.cotile.internal.StatisticsH\x00\x12/\n\x06wanted\x18\x05 \x01(\x0b\x32\x1d.cotile.internal.EngineWantedH\x00\x12\x30\n\x07\x65victed\x18\x06 \x01(\x0b\x32\x1d.cotile.internal.EngineWantedH\x00\x12\x38\n\x0eisolated_retry\x18\x07 \x01(\x0b\x32\x1e.cotile.internal.IsolatedRetryH\x00\x12\'\n\x0broom_wanted\x18\x08 \x01(\x0b\x32\x10.cotile.v1.EmptyH\x00\x12\x14\n\nload_began\x18\t \x01(\x04H\x00\x12\x14\n\nload_ended\x18\n \x01(\x04H\x00\x12+\n\x05spans\x18\x0c \x01(\x0b\x32\x1a.cotile.internal.UserSpansH\x00\x12,\n\x04slow\x18\r \x01(\x0b\x32\x1c.cotile.internal.SlowRequestH\x00\x12\x12\n\x08progress\x18\x10 \x01(\tH\x00\x12%\n\x07\x64\x65vices\x18\x11 \x01(\x0b\x32\x12.cotile.v1.DevicesH\x00\x12\x31\n\ninspection\x18\x12 \x01(\x0b\x32\x1b.cotile.internal.InspectionH\x00\x12#\n\x06record\x18\x13 \x01(\x0b\x32\x11.cotile.v1.RecordH\x00\x12)\n\tsignature\x18\x14 \x01(\x0b\x32\x14.cotile.v1.SignatureH\x00\x42\x06\n\x04kind\"6\n\x05\x41\x64mit\x12\x0e\n\x06\x63lient\x18\x01 \x01(\x04\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x0f\n\x07relayed\x18\x03 \x01(\x08\"\xb2\x01\n\nLoadEngine\x12\r\n\x05model\x18\x01 \x01(\x04\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12!\n\x06record\x18\x03 \x01(\x0b\x32\x11.cotile.v1.Record\x12\x0e\n\x06\x63\x61\x63hed\x18\x04 \x01(\x08\x12-\n\x06wanted\x18\x05 \x01(\x0b\x32\x1d.cotile.internal.EngineWanted\x12#\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x12.cotile.v1.Failure\"\xd2\x01\n\x0c\x45ngineWanted\x12\r\n\x05model\x18\x01 \x01(\x04\x12\x39\n\x06shapes\x18\x02 \x03(\x0b\x32).cotile.internal.EngineWanted.ShapesEntry\x12\x0f\n\x07rebuild\x18\x03 \x01(\x08\x12&\n\x05\x62\x61tch\x18\x04 \x01(\x0b\x32\x17.cotile.v1.BatchVariant\x1a?\n\x0bShapesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.cotile.v1.Shape:\x02\x38\x01\"\x9e\x01\n\tSetHandle\x12\x0e\n\x06\x63lient\x18\x01 \x01(\x04\x12\x0e\n\x06handle\x18\x02 \x01(\x04\x12\r\n\x05model\x18\x03 \x01(\x04\x12#\n\x07serving\x18\x04 \x01(\x0b\x32\x12.cotile.v1.Serving\x12*\n\x07options\x18\x05 \x01(\x0b\x32\x19.cotile.v1.CompileOptions\x12\x11\n\town_state\x18\x06 \x01(\x08\"F\n\x0cSetSignature\x12\r\n\x05model\x18\x01 \x01(\x04\x12\'\n\tsignature\x18\x02 \x01(\x0b\x32\x14.cotile.v1.Signature\"O\n\rIsolatedRetry\x12\x0e\n\x06\x63lient\x18\x01 \x01(\x04\x12\x0e\n\x06ticket\x18\x02 \x01(\x04\x12\r\n\x05model\x18\x03 \x01(\x04\x12\x0f\n\x07retries\x18\x04 \x01(\r\"\xb3\x01\n\nStatistics\x12\'\n\x06\x64\x65vice\x18\x01 \x01(\x0b\x32\x17.cotile.v1.DeviceStatus\x12(\n\x07\x63lients\x18\x02 \x03(\x0b\x32\x17.cotile.v1.ClientStatus\x12&\n\x06models\x18\x03 \x03(\x0b\x32\x16.cotile.v1.ModelStatus\x12\x17\n\x0flongest_seconds\x18\x04 \x01(\x01\x12\x11\n\tabandoned\x18\x05 \x01(\r\")\n\x06Traced\x12\r\n\x05users\x18\x01 \x03(\t\x12\x10\n\x08\x65veryone\x18\x02 \x01(\x08\"9\n\tUserSpans\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x1e\n\x05spans\x18\x02 \x03(\x0b\x32\x0f.cotile.v1.Span\"d\n\x0bSlowRequest\x12\x1d\n\x04span\x18\x01 \x01(\x0b\x32\x0f.cotile.v1.Span\x12\x0f\n\x07seconds\x18\x02 \x03(\x01\x12\x14\n\x0c\x62\x61tched_with\x18\x03 \x03(\x04\x12\x0f\n\x07skipped\x18\x04 \x01(\r\"\x93\x01\n\x06Staged\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12\x0c\n\x04main\x18\x02 \x01(\t\x12\r\n\x05label\x18\x03 \x01(\t\x12/\n\x04\x64ims\x18\x04 \x03(\x0b\x32!.cotile.internal.Staged.DimsEntry\x1a+\n\tDimsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"2\n\x07Inspect\x12\'\n\x06source\x18\x01 \x01(\x0b\x32\x17.cotile.internal.Staged\"\x8d\x01\n\nInspection\x12\r\n\x05\x66iles\x18\x01 \x03(\t\x12\x0e\n\x06native\x18\x02 \x01(\t\x12%\n\x06random\x18\x03 \x01(\x0b\x32\x15.cotile.v1.Randomness\x12\x15\n\rwide_constant\x18\x04 \x01(\t\x12\x11\n\twide_node\x18\x05 \x01(\t\x12\x0f\n\x07partial\x18\x06 \x01(\x08\"~\n\x07\x41nalyse\x12\'\n\x06source\x18\x01 \x01(\x0b\x32\x17.cotile.internal.Staged\x12\'\n\tsignature\x18\x02 \x01(\x0b\x32\x14.cotile.v1.Signature\x12!\n\x06\x64\x65vice\x18\x03 \x01(\x0b\x32\x11.cotile.v1.Device\"\xb8\x01\n\x0c\x43ompileModel\x12(\n\x07sources\x18\x01 \x03(\x0b\x32\x17.cotile.internal.Staged\x12\"\n\x07targets\x18\x02 \x03(\x0b\x32\x11.cotile.v1.Device\x12*\n\x07options\x18\x03 \x01(\x0b\x32\x19.cotile.v1.CompileOptions\x12\x0e\n\x06output\x18\x04 \x01(\t\x12\x0c\n\x04ship\x18\x05 \x01(\x08\x12\x10\n\x08thorough\x18\x06 \x01(\x08\"d\n\x0cWriteVariant\x12\r\n\x05graph\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\r\x12\x0e\n\x06output\x18\x03 \x01(\t\x12\'\n\tsignature\x18\x04 \x01(\x0b\x32\x14.cotile.v1.Signature\"\xd9\x01\n\x0c\x42uildProgram\x12\'\n\x06source\x18\x01 \x01(\x0b\x32\x17.cotile.internal.Staged\x12\x15\n\rbuild_options\x18\x02 \x01(\t\x12\x0e\n\x06output\x18\x03 \x01(\t\x12;\n\x07headers\x18\x04 \x03(\x0b\x32*.cotile.internal.BuildProgram.HeadersEntry\x12\x0c\n\x04ship\x18\x05 \x01(\x08\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,42 +42,48 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STAGED_DIMSENTRY']._serialized_options = b'8\001'
   _globals['_BUILDPROGRAM_HEADERSENTRY']._loaded_options = None
   _globals['_BUILDPROGRAM_HEADERSENTRY']._serialized_options = b'8\001'
-  _globals['_COMMAND']._serialized_start=172
-  _globals['_COMMAND']._serialized_end=987
-  _globals['_RESPONSE']._serialized_start=990
-  _globals['_RESPONSE']._serialized_end=1566
-  _globals['_ADMIT']._serialized_start=1568
-  _globals['_ADMIT']._serialized_end=1622
-  _globals['_LOADENGINE']._serialized_start=1625
-  _globals['_LOADENGINE']._serialized_end=1803
-  _globals['_ENGINEWANTED']._serialized_start=1806
-  _globals['_ENGINEWANTED']._serialized_end=2016
-  _globals['_ENGINEWANTED_SHAPESENTRY']._serialized_start=1953
-  _globals['_ENGINEWANTED_SHAPESENTRY']._serialized_end=2016
-  _globals['_SETHANDLE']._serialized_start=2019
-  _globals['_SETHANDLE']._serialized_end=2177
-  _globals['_SETSIGNATURE']._serialized_start=2179
-  _globals['_SETSIGNATURE']._serialized_end=2249
-  _globals['_ISOLATEDRETRY']._serialized_start=2251
-  _globals['_ISOLATEDRETRY']._serialized_end=2330
-  _globals['_STATISTICS']._serialized_start=2333
-  _globals['_STATISTICS']._serialized_end=2512
-  _globals['_STAGED']._serialized_start=2515
-  _globals['_STAGED']._serialized_end=2662
-  _globals['_STAGED_DIMSENTRY']._serialized_start=2619
-  _globals['_STAGED_DIMSENTRY']._serialized_end=2662
-  _globals['_INSPECT']._serialized_start=2664
-  _globals['_INSPECT']._serialized_end=2714
-  _globals['_INSPECTION']._serialized_start=2717
-  _globals['_INSPECTION']._serialized_end=2858
-  _globals['_ANALYSE']._serialized_start=2860
-  _globals['_ANALYSE']._serialized_end=2986
-  _globals['_COMPILEMODEL']._serialized_start=2989
-  _globals['_COMPILEMODEL']._serialized_end=3173
-  _globals['_WRITEVARIANT']._serialized_start=3175
-  _globals['_WRITEVARIANT']._serialized_end=3275
-  _globals['_BUILDPROGRAM']._serialized_start=3278
-  _globals['_BUILDPROGRAM']._serialized_end=3495
-  _globals['_BUILDPROGRAM_HEADERSENTRY']._serialized_start=3449
-  _globals['_BUILDPROGRAM_HEADERSENTRY']._serialized_end=3495
+  _globals['_COMMAND']._serialized_start=201
+  _globals['_COMMAND']._serialized_end=1059
+  _globals['_RESPONSE']._serialized_start=1062
+  _globals['_RESPONSE']._serialized_end=1729
+  _globals['_ADMIT']._serialized_start=1731
+  _globals['_ADMIT']._serialized_end=1785
+  _globals['_LOADENGINE']._serialized_start=1788
+  _globals['_LOADENGINE']._serialized_end=1966
+  _globals['_ENGINEWANTED']._serialized_start=1969
+  _globals['_ENGINEWANTED']._serialized_end=2179
+  _globals['_ENGINEWANTED_SHAPESENTRY']._serialized_start=2116
+  _globals['_ENGINEWANTED_SHAPESENTRY']._serialized_end=2179
+  _globals['_SETHANDLE']._serialized_start=2182
+  _globals['_SETHANDLE']._serialized_end=2340
+  _globals['_SETSIGNATURE']._serialized_start=2342
+  _globals['_SETSIGNATURE']._serialized_end=2412
+  _globals['_ISOLATEDRETRY']._serialized_start=2414
+  _globals['_ISOLATEDRETRY']._serialized_end=2493
+  _globals['_STATISTICS']._serialized_start=2496
+  _globals['_STATISTICS']._serialized_end=2675
+  _globals['_TRACED']._serialized_start=2677
+  _globals['_TRACED']._serialized_end=2718
+  _globals['_USERSPANS']._serialized_start=2720
+  _globals['_USERSPANS']._serialized_end=2777
+  _globals['_SLOWREQUEST']._serialized_start=2779
+  _globals['_SLOWREQUEST']._serialized_end=2879
+  _globals['_STAGED']._serialized_start=2882
+  _globals['_STAGED']._serialized_end=3029
+  _globals['_STAGED_DIMSENTRY']._serialized_start=2986
+  _globals['_STAGED_DIMSENTRY']._serialized_end=3029
+  _globals['_INSPECT']._serialized_start=3031
+  _globals['_INSPECT']._serialized_end=3081
+  _globals['_INSPECTION']._serialized_start=3084
+  _globals['_INSPECTION']._serialized_end=3225
+  _globals['_ANALYSE']._serialized_start=3227
+  _globals['_ANALYSE']._serialized_end=3353
+  _globals['_COMPILEMODEL']._serialized_start=3356
+  _globals['_COMPILEMODEL']._serialized_end=3540
+  _globals['_WRITEVARIANT']._serialized_start=3542
+  _globals['_WRITEVARIANT']._serialized_end=3642
+  _globals['_BUILDPROGRAM']._serialized_start=3645
+  _globals['_BUILDPROGRAM']._serialized_end=3862
+  _globals['_BUILDPROGRAM_HEADERSENTRY']._serialized_start=3816
+  _globals['_BUILDPROGRAM_HEADERSENTRY']._serialized_end=3862
 # @@protoc_insertion_point(module_scope)

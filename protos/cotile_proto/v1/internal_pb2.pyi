@@ -9,6 +9,7 @@ from collections import abc as _abc
 from cotile_proto.v1 import model_pb2 as _model_pb2
 from cotile_proto.v1 import service_pb2 as _service_pb2
 from cotile_proto.v1 import status_pb2 as _status_pb2
+from cotile_proto.v1 import trace_pb2 as _trace_pb2
 from cotile_proto.v1 import values_pb2 as _values_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -45,6 +46,7 @@ class Command(_message.Message):
     PAUSE_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
     JOURNAL_FIELD_NUMBER: _builtins.int
+    TRACED_FIELD_NUMBER: _builtins.int
     ENDING_FIELD_NUMBER: _builtins.int
     DISCOVER_FIELD_NUMBER: _builtins.int
     INSPECT_FIELD_NUMBER: _builtins.int
@@ -92,6 +94,10 @@ class Command(_message.Message):
         """It carries the file in which the worker notes the kernels that it is running: see cotiled/journal.py."""
 
     @_builtins.property
+    def traced(self) -> Global___Traced:
+        """Answered after the spans of those who are traced no longer."""
+
+    @_builtins.property
     def ending(self) -> _values_pb2.Failure:
         """The worker is about to be ended on purpose. It passes this on to each client, as a notice."""
 
@@ -123,6 +129,7 @@ class Command(_message.Message):
         pause: _values_pb2.Empty | None = ...,
         resume: _values_pb2.Empty | None = ...,
         journal: _values_pb2.Empty | None = ...,
+        traced: Global___Traced | None = ...,
         ending: _values_pb2.Failure | None = ...,
         discover: _builtins.str = ...,
         inspect: Global___Inspect | None = ...,
@@ -131,11 +138,11 @@ class Command(_message.Message):
         analyse: Global___Analyse | None = ...,
         write_variant: Global___WriteVariant | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "analyse", b"analyse", "build", b"build", "compile", b"compile", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "ending", b"ending", "inspect", b"inspect", "journal", b"journal", "kind", b"kind", "load", b"load", "open", b"open", "pause", b"pause", "resume", b"resume", "room_made", b"room_made", "set_handle", b"set_handle", "set_signature", b"set_signature", "unload", b"unload", "write_variant", b"write_variant"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "analyse", b"analyse", "build", b"build", "compile", b"compile", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "ending", b"ending", "inspect", b"inspect", "journal", b"journal", "kind", b"kind", "load", b"load", "open", b"open", "pause", b"pause", "resume", b"resume", "room_made", b"room_made", "set_handle", b"set_handle", "set_signature", b"set_signature", "traced", b"traced", "unload", b"unload", "write_variant", b"write_variant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "analyse", b"analyse", "background", b"background", "build", b"build", "compile", b"compile", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "ending", b"ending", "id", b"id", "inspect", b"inspect", "journal", b"journal", "kind", b"kind", "load", b"load", "open", b"open", "pause", b"pause", "resume", b"resume", "room_made", b"room_made", "set_handle", b"set_handle", "set_signature", b"set_signature", "settings", b"settings", "unload", b"unload", "write_variant", b"write_variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "analyse", b"analyse", "background", b"background", "build", b"build", "compile", b"compile", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "ending", b"ending", "id", b"id", "inspect", b"inspect", "journal", b"journal", "kind", b"kind", "load", b"load", "open", b"open", "pause", b"pause", "resume", b"resume", "room_made", b"room_made", "set_handle", b"set_handle", "set_signature", b"set_signature", "settings", b"settings", "traced", b"traced", "unload", b"unload", "write_variant", b"write_variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "admit", "load", "set_handle", "unload", "dismiss", "drain", "set_signature", "room_made", "pause", "resume", "journal", "ending", "discover", "inspect", "compile", "build", "analyse", "write_variant"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "admit", "load", "set_handle", "unload", "dismiss", "drain", "set_signature", "room_made", "pause", "resume", "journal", "traced", "ending", "discover", "inspect", "compile", "build", "analyse", "write_variant"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -157,6 +164,8 @@ class Response(_message.Message):
     ROOM_WANTED_FIELD_NUMBER: _builtins.int
     LOAD_BEGAN_FIELD_NUMBER: _builtins.int
     LOAD_ENDED_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
+    SLOW_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     INSPECTION_FIELD_NUMBER: _builtins.int
@@ -184,6 +193,10 @@ class Response(_message.Message):
         """The device is full: unload the models that nobody holds."""
 
     @_builtins.property
+    def spans(self) -> Global___UserSpans: ...
+    @_builtins.property
+    def slow(self) -> Global___SlowRequest: ...
+    @_builtins.property
     def devices(self) -> _status_pb2.Devices: ...
     @_builtins.property
     def inspection(self) -> Global___Inspection: ...
@@ -204,17 +217,19 @@ class Response(_message.Message):
         room_wanted: _values_pb2.Empty | None = ...,
         load_began: _builtins.int = ...,
         load_ended: _builtins.int = ...,
+        spans: Global___UserSpans | None = ...,
+        slow: Global___SlowRequest | None = ...,
         progress: _builtins.str = ...,
         devices: _status_pb2.Devices | None = ...,
         inspection: Global___Inspection | None = ...,
         record: _model_pb2.Record | None = ...,
         signature: _model_pb2.Signature | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "evicted", b"evicted", "failure", b"failure", "inspection", b"inspection", "installation", b"installation", "isolated_retry", b"isolated_retry", "kind", b"kind", "load_began", b"load_began", "load_ended", b"load_ended", "progress", b"progress", "record", b"record", "room_wanted", b"room_wanted", "signature", b"signature", "statistics", b"statistics", "wanted", b"wanted"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "evicted", b"evicted", "failure", b"failure", "inspection", b"inspection", "installation", b"installation", "isolated_retry", b"isolated_retry", "kind", b"kind", "load_began", b"load_began", "load_ended", b"load_ended", "progress", b"progress", "record", b"record", "room_wanted", b"room_wanted", "signature", b"signature", "slow", b"slow", "spans", b"spans", "statistics", b"statistics", "wanted", b"wanted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "evicted", b"evicted", "failure", b"failure", "id", b"id", "inspection", b"inspection", "installation", b"installation", "isolated_retry", b"isolated_retry", "kind", b"kind", "load_began", b"load_began", "load_ended", b"load_ended", "progress", b"progress", "record", b"record", "room_wanted", b"room_wanted", "signature", b"signature", "statistics", b"statistics", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "evicted", b"evicted", "failure", b"failure", "id", b"id", "inspection", b"inspection", "installation", b"installation", "isolated_retry", b"isolated_retry", "kind", b"kind", "load_began", b"load_began", "load_ended", b"load_ended", "progress", b"progress", "record", b"record", "room_wanted", b"room_wanted", "signature", b"signature", "slow", b"slow", "spans", b"spans", "statistics", b"statistics", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["failure", "installation", "statistics", "wanted", "evicted", "isolated_retry", "room_wanted", "load_began", "load_ended", "progress", "devices", "inspection", "record", "signature"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["failure", "installation", "statistics", "wanted", "evicted", "isolated_retry", "room_wanted", "load_began", "load_ended", "spans", "slow", "progress", "devices", "inspection", "record", "signature"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -475,6 +490,93 @@ class Statistics(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Statistics: _TypeAlias = Statistics  # noqa: Y015
+
+@_typing.final
+class Traced(_message.Message):
+    """Whose requests the worker records from now on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USERS_FIELD_NUMBER: _builtins.int
+    EVERYONE_FIELD_NUMBER: _builtins.int
+    everyone: _builtins.bool
+    @_builtins.property
+    def users(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        users: _abc.Iterable[_builtins.str] | None = ...,
+        everyone: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["everyone", b"everyone", "users", b"users"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Traced: _TypeAlias = Traced  # noqa: Y015
+
+@_typing.final
+class UserSpans(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    """Empty for the worker's own work."""
+    @_builtins.property
+    def spans(self) -> _containers.RepeatedCompositeFieldContainer[_trace_pb2.Span]: ...
+    def __init__(
+        self,
+        *,
+        user: _builtins.str = ...,
+        spans: _abc.Iterable[_trace_pb2.Span] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["spans", b"spans", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UserSpans: _TypeAlias = UserSpans  # noqa: Y015
+
+@_typing.final
+class SlowRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPAN_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    BATCHED_WITH_FIELD_NUMBER: _builtins.int
+    SKIPPED_FIELD_NUMBER: _builtins.int
+    skipped: _builtins.int
+    """How many slow requests before it were not reported."""
+    @_builtins.property
+    def span(self) -> _trace_pb2.Span:
+        """Without its phases."""
+
+    @_builtins.property
+    def seconds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """By Phase.Kind."""
+
+    @_builtins.property
+    def batched_with(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The clients of the other requests in its batch."""
+
+    def __init__(
+        self,
+        *,
+        span: _trace_pb2.Span | None = ...,
+        seconds: _abc.Iterable[_builtins.float] | None = ...,
+        batched_with: _abc.Iterable[_builtins.int] | None = ...,
+        skipped: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["span", b"span"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batched_with", b"batched_with", "seconds", b"seconds", "skipped", b"skipped", "span", b"span"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SlowRequest: _TypeAlias = SlowRequest  # noqa: Y015
 
 @_typing.final
 class Staged(_message.Message):

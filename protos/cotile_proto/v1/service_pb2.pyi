@@ -7,6 +7,7 @@ from collections import abc as _abc
 from cotile_proto.v1 import model_pb2 as _model_pb2
 from cotile_proto.v1 import status_pb2 as _status_pb2
 from cotile_proto.v1 import tile_pb2 as _tile_pb2
+from cotile_proto.v1 import trace_pb2 as _trace_pb2
 from cotile_proto.v1 import values_pb2 as _values_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -44,6 +45,7 @@ class Request(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
     DISCONNECT_FIELD_NUMBER: _builtins.int
     RELOAD_FIELD_NUMBER: _builtins.int
@@ -69,6 +71,8 @@ class Request(_message.Message):
     CLOSE_LIST_FIELD_NUMBER: _builtins.int
     SHARE_BUFFER_FIELD_NUMBER: _builtins.int
     OPEN_BUFFER_FIELD_NUMBER: _builtins.int
+    START_PROFILE_FIELD_NUMBER: _builtins.int
+    END_PROFILE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the client, increasing, and echoed in the replies. 0 asks for no reply."""
     @_builtins.property
@@ -101,6 +105,8 @@ class Request(_message.Message):
     def cache(self) -> Global___CacheRequest: ...
     @_builtins.property
     def stop(self) -> Global___StopRequest: ...
+    @_builtins.property
+    def trace(self) -> _trace_pb2.TraceRequest: ...
     @_builtins.property
     def drain(self) -> Global___DrainRequest: ...
     @_builtins.property
@@ -157,6 +163,10 @@ class Request(_message.Message):
     def share_buffer(self) -> _tile_pb2.ShareBuffer: ...
     @_builtins.property
     def open_buffer(self) -> _tile_pb2.OpenBuffer: ...
+    @_builtins.property
+    def start_profile(self) -> _tile_pb2.StartProfile: ...
+    @_builtins.property
+    def end_profile(self) -> _tile_pb2.EndProfile: ...
     def __init__(
         self,
         *,
@@ -175,6 +185,7 @@ class Request(_message.Message):
         policy: Global___PolicyRequest | None = ...,
         cache: Global___CacheRequest | None = ...,
         stop: Global___StopRequest | None = ...,
+        trace: _trace_pb2.TraceRequest | None = ...,
         drain: Global___DrainRequest | None = ...,
         disconnect: Global___DisconnectRequest | None = ...,
         reload: Global___ReloadRequest | None = ...,
@@ -200,12 +211,14 @@ class Request(_message.Message):
         close_list: _tile_pb2.CloseList | None = ...,
         share_buffer: _tile_pb2.ShareBuffer | None = ...,
         open_buffer: _tile_pb2.OpenBuffer | None = ...,
+        start_profile: _tile_pb2.StartProfile | None = ...,
+        end_profile: _tile_pb2.EndProfile | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cache", b"cache", "cancel", b"cancel", "chunk", b"chunk", "close_list", b"close_list", "close_queue", b"close_queue", "compile", b"compile", "copy", b"copy", "create_list", b"create_list", "create_queue", b"create_queue", "devices", b"devices", "disconnect", b"disconnect", "drain", b"drain", "extend_list", b"extend_list", "fetch", b"fetch", "fill", b"fill", "flush", b"flush", "free", b"free", "hello", b"hello", "launch", b"launch", "load", b"load", "map_arena", b"map_arena", "open_buffer", b"open_buffer", "open_lane", b"open_lane", "open_tile", b"open_tile", "operation", b"operation", "output_shapes", b"output_shapes", "policy", b"policy", "read", b"read", "release", b"release", "reload", b"reload", "run", b"run", "share_buffer", b"share_buffer", "status", b"status", "stop", b"stop", "submit_list", b"submit_list", "unload", b"unload", "unmap_arena", b"unmap_arena", "upload", b"upload", "write", b"write"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cache", b"cache", "cancel", b"cancel", "chunk", b"chunk", "close_list", b"close_list", "close_queue", b"close_queue", "compile", b"compile", "copy", b"copy", "create_list", b"create_list", "create_queue", b"create_queue", "devices", b"devices", "disconnect", b"disconnect", "drain", b"drain", "end_profile", b"end_profile", "extend_list", b"extend_list", "fetch", b"fetch", "fill", b"fill", "flush", b"flush", "free", b"free", "hello", b"hello", "launch", b"launch", "load", b"load", "map_arena", b"map_arena", "open_buffer", b"open_buffer", "open_lane", b"open_lane", "open_tile", b"open_tile", "operation", b"operation", "output_shapes", b"output_shapes", "policy", b"policy", "read", b"read", "release", b"release", "reload", b"reload", "run", b"run", "share_buffer", b"share_buffer", "start_profile", b"start_profile", "status", b"status", "stop", b"stop", "submit_list", b"submit_list", "trace", b"trace", "unload", b"unload", "unmap_arena", b"unmap_arena", "upload", b"upload", "write", b"write"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cache", b"cache", "cancel", b"cancel", "chunk", b"chunk", "close_list", b"close_list", "close_queue", b"close_queue", "compile", b"compile", "copy", b"copy", "create_list", b"create_list", "create_queue", b"create_queue", "devices", b"devices", "disconnect", b"disconnect", "drain", b"drain", "extend_list", b"extend_list", "fetch", b"fetch", "fill", b"fill", "flush", b"flush", "free", b"free", "hello", b"hello", "id", b"id", "launch", b"launch", "load", b"load", "map_arena", b"map_arena", "open_buffer", b"open_buffer", "open_lane", b"open_lane", "open_tile", b"open_tile", "operation", b"operation", "output_shapes", b"output_shapes", "policy", b"policy", "read", b"read", "release", b"release", "reload", b"reload", "run", b"run", "share_buffer", b"share_buffer", "status", b"status", "stop", b"stop", "submit_list", b"submit_list", "unload", b"unload", "unmap_arena", b"unmap_arena", "upload", b"upload", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cache", b"cache", "cancel", b"cancel", "chunk", b"chunk", "close_list", b"close_list", "close_queue", b"close_queue", "compile", b"compile", "copy", b"copy", "create_list", b"create_list", "create_queue", b"create_queue", "devices", b"devices", "disconnect", b"disconnect", "drain", b"drain", "end_profile", b"end_profile", "extend_list", b"extend_list", "fetch", b"fetch", "fill", b"fill", "flush", b"flush", "free", b"free", "hello", b"hello", "id", b"id", "launch", b"launch", "load", b"load", "map_arena", b"map_arena", "open_buffer", b"open_buffer", "open_lane", b"open_lane", "open_tile", b"open_tile", "operation", b"operation", "output_shapes", b"output_shapes", "policy", b"policy", "read", b"read", "release", b"release", "reload", b"reload", "run", b"run", "share_buffer", b"share_buffer", "start_profile", b"start_profile", "status", b"status", "stop", b"stop", "submit_list", b"submit_list", "trace", b"trace", "unload", b"unload", "unmap_arena", b"unmap_arena", "upload", b"upload", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_operation: _TypeAlias = _typing.Literal["hello", "open_tile", "upload", "load", "release", "compile", "fetch", "output_shapes", "unload", "status", "devices", "policy", "cache", "stop", "drain", "disconnect", "reload", "chunk", "cancel", "run", "launch", "allocate", "free", "read", "write", "create_queue", "flush", "close_queue", "open_lane", "map_arena", "unmap_arena", "copy", "fill", "create_list", "extend_list", "submit_list", "close_list", "share_buffer", "open_buffer"]  # noqa: Y015
+    _WhichOneofReturnType_operation: _TypeAlias = _typing.Literal["hello", "open_tile", "upload", "load", "release", "compile", "fetch", "output_shapes", "unload", "status", "devices", "policy", "cache", "stop", "trace", "drain", "disconnect", "reload", "chunk", "cancel", "run", "launch", "allocate", "free", "read", "write", "create_queue", "flush", "close_queue", "open_lane", "map_arena", "unmap_arena", "copy", "fill", "create_list", "extend_list", "submit_list", "close_list", "share_buffer", "open_buffer", "start_profile", "end_profile"]  # noqa: Y015
     _WhichOneofArgType_operation: _TypeAlias = _typing.Literal["operation", b"operation"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_operation) -> _WhichOneofReturnType_operation | None: ...
 
@@ -238,6 +251,7 @@ class Reply(_message.Message):
     WARNING_FIELD_NUMBER: _builtins.int
     SHARED_BUFFER_FIELD_NUMBER: _builtins.int
     PRINTED_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
     RELOADED_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
     RECLAIMED_FIELD_NUMBER: _builtins.int
@@ -291,11 +305,13 @@ class Reply(_message.Message):
     @_builtins.property
     def shared_buffer(self) -> _tile_pb2.SharedBuffer: ...
     @_builtins.property
+    def trace(self) -> _trace_pb2.Trace: ...
+    @_builtins.property
     def reloaded(self) -> Global___Reloaded: ...
     @_builtins.property
     def timings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """For `id` and then each of `also`, two numbers: the seconds that it waited, and those that it ran.
-        They are there for work in a queue that has succeeded.
+        They are there for work that has succeeded, if it was in a queue or was `timed`.
         """
 
     @_builtins.property
@@ -330,16 +346,17 @@ class Reply(_message.Message):
         warning: _builtins.str = ...,
         shared_buffer: _tile_pb2.SharedBuffer | None = ...,
         printed: _builtins.str = ...,
+        trace: _trace_pb2.Trace | None = ...,
         reloaded: Global___Reloaded | None = ...,
         timings: _abc.Iterable[_builtins.float] | None = ...,
         reclaimed: _abc.Iterable[_builtins.int] | None = ...,
         idle: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk", b"chunk", "compiled", b"compiled", "devices", b"devices", "failure", b"failure", "fetched", b"fetched", "handle", b"handle", "loaded", b"loaded", "need", b"need", "outputs", b"outputs", "policy", b"policy", "printed", b"printed", "progress", b"progress", "reloaded", b"reloaded", "result", b"result", "shapes", b"shapes", "shared_buffer", b"shared_buffer", "status", b"status", "tile", b"tile", "warning", b"warning", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk", b"chunk", "compiled", b"compiled", "devices", b"devices", "failure", b"failure", "fetched", b"fetched", "handle", b"handle", "loaded", b"loaded", "need", b"need", "outputs", b"outputs", "policy", b"policy", "printed", b"printed", "progress", b"progress", "reloaded", b"reloaded", "result", b"result", "shapes", b"shapes", "shared_buffer", b"shared_buffer", "status", b"status", "tile", b"tile", "trace", b"trace", "warning", b"warning", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["also", b"also", "cache", b"cache", "chunk", b"chunk", "compiled", b"compiled", "devices", b"devices", "failure", b"failure", "fetched", b"fetched", "handle", b"handle", "id", b"id", "idle", b"idle", "loaded", b"loaded", "need", b"need", "outputs", b"outputs", "policy", b"policy", "printed", b"printed", "progress", b"progress", "reclaimed", b"reclaimed", "reloaded", b"reloaded", "result", b"result", "shapes", b"shapes", "shared_buffer", b"shared_buffer", "status", b"status", "tile", b"tile", "timings", b"timings", "warning", b"warning", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["also", b"also", "cache", b"cache", "chunk", b"chunk", "compiled", b"compiled", "devices", b"devices", "failure", b"failure", "fetched", b"fetched", "handle", b"handle", "id", b"id", "idle", b"idle", "loaded", b"loaded", "need", b"need", "outputs", b"outputs", "policy", b"policy", "printed", b"printed", "progress", b"progress", "reclaimed", b"reclaimed", "reloaded", b"reloaded", "result", b"result", "shapes", b"shapes", "shared_buffer", b"shared_buffer", "status", b"status", "tile", b"tile", "timings", b"timings", "trace", b"trace", "warning", b"warning", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["failure", "outputs", "handle", "welcome", "tile", "progress", "need", "loaded", "compiled", "shapes", "status", "devices", "policy", "cache", "fetched", "chunk", "warning", "shared_buffer", "printed", "reloaded"]  # noqa: Y015
+    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["failure", "outputs", "handle", "welcome", "tile", "progress", "need", "loaded", "compiled", "shapes", "status", "devices", "policy", "cache", "fetched", "chunk", "warning", "shared_buffer", "printed", "trace", "reloaded"]  # noqa: Y015
     _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
 

@@ -55,6 +55,8 @@ class Usage(_message.Message):
     MERGED_FIELD_NUMBER: _builtins.int
     BYTES_TO_DEVICE_FIELD_NUMBER: _builtins.int
     BYTES_FROM_DEVICE_FIELD_NUMBER: _builtins.int
+    FENCES_FIELD_NUMBER: _builtins.int
+    FENCE_SECONDS_FIELD_NUMBER: _builtins.int
     requests: _builtins.int
     failures: _builtins.int
     device_seconds: _builtins.float
@@ -67,6 +69,9 @@ class Usage(_message.Message):
     bytes_to_device: _builtins.int
     """For a device: the tensor bytes that crossed between host and device memory, whether cotile or the engine copied them."""
     bytes_from_device: _builtins.int
+    fences: _builtins.int
+    """For a device: the LTS fences that have passed, and the time that frees waited in them."""
+    fence_seconds: _builtins.float
     def __init__(
         self,
         *,
@@ -78,10 +83,12 @@ class Usage(_message.Message):
         merged: _builtins.int = ...,
         bytes_to_device: _builtins.int = ...,
         bytes_from_device: _builtins.int = ...,
+        fences: _builtins.int = ...,
+        fence_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_from_device", b"bytes_from_device", "bytes_to_device", b"bytes_to_device", "device_seconds", b"device_seconds", "failures", b"failures", "latency_seconds", b"latency_seconds", "merged", b"merged", "queued", b"queued", "requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_from_device", b"bytes_from_device", "bytes_to_device", b"bytes_to_device", "device_seconds", b"device_seconds", "failures", b"failures", "fence_seconds", b"fence_seconds", "fences", b"fences", "latency_seconds", b"latency_seconds", "merged", b"merged", "queued", b"queued", "requests", b"requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -257,6 +264,7 @@ class ModelStatus(_message.Message):
     VARIANTS_FIELD_NUMBER: _builtins.int
     NOT_MERGED_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
+    LATENCY_HISTOGRAM_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     label: _builtins.str
     """The label and digest are empty for another user's model, except to administrators."""
@@ -272,6 +280,10 @@ class ModelStatus(_message.Message):
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def usage(self) -> Global___Usage: ...
+    @_builtins.property
+    def latency_histogram(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As a device's, without the zeros at its end."""
+
     def __init__(
         self,
         *,
@@ -285,10 +297,11 @@ class ModelStatus(_message.Message):
         variants: _builtins.int = ...,
         not_merged: _builtins.str = ...,
         precision: _builtins.str = ...,
+        latency_histogram: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clients", b"clients", "device", b"device", "digest", b"digest", "id", b"id", "label", b"label", "names", b"names", "not_merged", b"not_merged", "precision", b"precision", "usage", b"usage", "variants", b"variants"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clients", b"clients", "device", b"device", "digest", b"digest", "id", b"id", "label", b"label", "latency_histogram", b"latency_histogram", "names", b"names", "not_merged", b"not_merged", "precision", b"precision", "usage", b"usage", "variants", b"variants"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -53,6 +53,7 @@ class Submission(_message.Message):
     ALONE_FIELD_NUMBER: _builtins.int
     RETRIES_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
+    TIMED_FIELD_NUMBER: _builtins.int
     queue: _builtins.int
     """0 for none: the work is then ordered against nothing but `after`."""
     priority: Global___Priority.ValueType
@@ -67,6 +68,8 @@ class Submission(_message.Message):
     """
     ticket: _builtins.int
     """Names the retry in TileOpened.culprit."""
+    timed: _builtins.bool
+    """Give a run's reply its `timings` even though it is in no queue."""
     @_builtins.property
     def after(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Events that must succeed first. They must be submitted already."""
@@ -81,10 +84,11 @@ class Submission(_message.Message):
         alone: _builtins.bool = ...,
         retries: _builtins.int = ...,
         ticket: _builtins.int = ...,
+        timed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "alone", b"alone", "priority", b"priority", "queue", b"queue", "retries", b"retries", "ticket", b"ticket", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "alone", b"alone", "priority", b"priority", "queue", b"queue", "retries", b"retries", "ticket", b"ticket", "timed", b"timed", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -824,3 +828,47 @@ class UnmapArena(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UnmapArena: _TypeAlias = UnmapArena  # noqa: Y015
+
+@_typing.final
+class StartProfile(_message.Message):
+    """Gives a model's handle an engine of its own, which profiles its runs. They are then in no batch.
+    Answered with a Handle: the profile's start, in nanoseconds since the epoch.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.int
+    def __init__(
+        self,
+        *,
+        model: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StartProfile: _TypeAlias = StartProfile  # noqa: Y015
+
+@_typing.final
+class EndProfile(_message.Message):
+    """Answered with Outputs: the bytes of the engine's own profile."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.int
+    def __init__(
+        self,
+        *,
+        model: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EndProfile: _TypeAlias = EndProfile  # noqa: Y015
