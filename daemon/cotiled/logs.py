@@ -11,6 +11,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TextIO
 
+from cotile_proto.terminal import is_journal, with_priority
 from cotile_proto.text import printable
 from cotiled.config.settings import Settings
 
@@ -45,6 +46,8 @@ def configure(settings: Settings, process: str) -> None:
     if console:
         plain = structlog.dev.plain_traceback  # The rich one shows local variables, and so tensors.
         render = [_as_text, structlog.dev.ConsoleRenderer(colors=terminal, exception_formatter=plain)]
+    if is_journal(stream):
+        render.append(lambda _logger, level, text: with_priority(text, level))
     structlog.configure(
         processors=[
             structlog.contextvars.merge_contextvars,

@@ -9,6 +9,8 @@ from cotile_proto.errors import PermissionDenied
 
 SYSTEM_SOCKET = "/run/cotile/cotile.sock"
 SYSTEM_CONFIG = "/etc/cotile/cotile.toml"
+#: The variable that tells a daemon that a client has started it.
+AUTOSTARTED = "COTILED_AUTOSTARTED"
 #: What the extra `daemon` brings, and a daemon cannot do without.
 DAEMON_MODULES = ("structlog", "psutil", "uvloop", "grpc_health", "grpc_reflection", "onnx", "onnxruntime")
 #: What `sockaddr_un` holds, less the direct socket's suffix.
@@ -53,6 +55,10 @@ def make_private_folder(folder: str) -> None:
 def user_cache() -> str:
     base = os.environ.get("XDG_CACHE_HOME", "")
     return str((Path(base) if os.path.isabs(base) else Path(os.path.expanduser("~/.cache"))) / "cotile")
+
+
+def systemctl(verb: str, unit: str = "cotiled", *, user: bool = False) -> str:
+    return f"systemctl --user {verb} {unit}" if user else f"sudo systemctl {verb} {unit}"
 
 
 def install_hint(extra: str, *, origin: bool = True) -> str:

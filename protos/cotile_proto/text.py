@@ -52,6 +52,10 @@ def printable(text: str, keep: str = "") -> str:
     return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def listed(names: Iterable[str], most: int = 20) -> str:
     """Names for an error message."""
     quoted = [repr(name) for name in names]

@@ -43,7 +43,7 @@ class Link(ABC):
     def _lose(self, error: Error) -> None:
         self.calls.fail(error)
         if self.worker:
-            self.worker.calls.fail(DeviceLost(f"{error}, and with it what lived on the device"))
+            self.worker.calls.fail(DeviceLost(f"{self.calls.lost}, and what lived on the device is gone"))
             self.worker.close()
 
     def close(self) -> None:

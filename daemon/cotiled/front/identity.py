@@ -41,8 +41,11 @@ class Identity:
         if not self.is_administrator(settings):
             raise PermissionDenied(f"{deed} is for the daemon's user, root, and those in its setting `administrators`")
 
+    def is_trusted(self, settings: Settings) -> bool:
+        return self._among(settings.native_code)
+
     def require_trust(self, settings: Settings, why: str) -> None:
-        if not self._among(settings.native_code):
+        if not self.is_trusted(settings):
             raise PermissionDenied(
                 f"this would run native code in the worker ({why}), which only the daemon's user "
                 "and those in its setting `native_code` may supply"

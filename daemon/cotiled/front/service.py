@@ -1,7 +1,6 @@
 """Puts the front's parts together, and runs the daemon's life: start, keep watch, reload, stop."""
 
 import asyncio
-import dataclasses
 import os
 import resource
 import signal
@@ -16,11 +15,11 @@ from typing import Any
 import uvloop
 
 from cotile_proto import __version__
-from cotile_proto.errors import Error
+from cotile_proto.errors import Error, Unavailable, to_failure
 from cotile_proto.ipc import descriptors
-from cotiled import logs
-from cotiled.config import load
+from cotile_proto.v1.service_pb2 import Reply
 from cotiled.config.settings import LiveSettings, Settings
+from cotiled.front.advice import advice
 from cotiled.front.kserve.descriptions import Descriptions
 from cotiled.front.kserve.service import InferenceService
 from cotiled.front.kserve.sessions import Callers
@@ -32,8 +31,10 @@ from cotiled.front.models.instances import Instances
 from cotiled.front.models.registry import Registry
 from cotiled.front.models.sources import Sources
 from cotiled.front.models.variants import Variants
-from cotiled.front.monitoring.notify import notify, watchdog_period
 from cotiled.front.monitoring.status import StatusReporter
+from cotiled.front.monitoring.warnings import Warnings
+from cotiled.front.notify import notify, watchdog_period
+from cotiled.front.reload import Reloader
 from cotiled.front.server.attach import CotileService
 from cotiled.front.server.auth import Authenticator
 from cotiled.front.server.direct import DirectServer
@@ -47,6 +48,7 @@ from cotiled.front.sessions.session import Sessions
 from cotiled.front.supervisor.devices import DeviceCatalog
 from cotiled.front.supervisor.jobs import Jobs
 from cotiled.front.supervisor.placement import Placement
+from cotiled.front.supervisor.worker import STOPPED
 from cotiled.front.tasks import spawn
 from cotiled.logs import log
 from cotiled.store import blob_dir
@@ -86,15 +88,14 @@ async def _keep_leases() -> None:
 
 class Service:
     def __init__(self, first: Settings, read_settings: Callable[[], Settings]) -> None:
-        #: The settings as last read, without what `cotile policy` has changed since.
-        self._read, self._read_settings = first, read_settings
         self._grace: asyncio.Timeout | None = None
         self._settings = settings = LiveSettings(first)
         self._lifecycle = lifecycle = Lifecycle()
         self._store, self._cache = ModelStore(Path(first.state_dir)), CompileCache(Path(first.cache_dir))
 
         self._jobs = jobs = Jobs(settings)
-        devices, sources = DeviceCatalog(first, jobs), Sources(self._store, jobs)
+        self._devices = devices = DeviceCatalog(first, jobs)
+        sources = Sources(self._store, jobs)
         compiler = Compiler(settings, self._cache, sources, jobs)
         self._instances = instances = Instances(settings, compiler, sources)
         self._store.space.folders.append(self._cache.blob_dir)
@@ -105,8 +106,10 @@ class Service:
         loader = HandleLoader(instances, Analyses(sources, jobs))
         self._registry = registry = Registry(settings, sources, loader, placement)
         self._sessions = sessions = Sessions(settings, placement, loader)
+        self._reloader = reloader = Reloader(settings, read_settings, placement, registry, instances.quarantine)
+        self._warnings = warnings = Warnings(settings, reloader, devices, placement, instances, registry, self._store)
         self._reporter = StatusReporter(
-            settings, lifecycle, devices, placement, jobs, instances, registry, compiler.totals, sessions.all
+            settings, lifecycle, devices, placement, jobs, instances, registry, warnings, compiler.totals, sessions.all
         )
         self._handlers = Handlers(
             lifecycle,
@@ -114,10 +117,11 @@ class Service:
             registry,
             ModelHandlers(settings, devices, placement, sources, compiler, instances, loader.analyses, registry),
             DaemonHandlers(
-                settings, lifecycle, devices, placement, instances, self._store, self._cache, self._reporter
+                settings, lifecycle, devices, placement, instances, self._store, self._cache, self._reporter, reloader
             ),
         )
         self._auth = Authenticator(settings, sessions)
+        reloader.on_applied = self._auth.read_token
         callers = Callers(settings, sessions, placement, registry)
         descriptions = Descriptions(lifecycle, registry, instances.quarantine)
         self._grpc = GrpcServer(
@@ -129,7 +133,7 @@ class Service:
         )
 
     async def run(self, files: SocketFiles) -> None:
-        settings, loop = self._read, asyncio.get_running_loop()
+        settings, loop = self._settings.now, asyncio.get_running_loop()
         loop.set_default_executor(ThreadPoolExecutor(_THREADS))
         loop.add_signal_handler(signal.SIGTERM, self._lifecycle.stopping.set)
         loop.add_signal_handler(signal.SIGINT, self._interrupt)
@@ -145,16 +149,20 @@ class Service:
 
             serve_metrics(settings.metrics_listen, self._reporter.status)
         self._registry.restore()  # Before anyone can ask for one of the names.
-        loop.add_signal_handler(signal.SIGHUP, self._reload)
-        listeners = Listeners(files, DirectServer(self._sessions, self._handlers, settings.max_message), self._grpc)
+        loop.add_signal_handler(signal.SIGHUP, lambda: spawn(self._reload()))
+        direct = DirectServer(self._sessions, self._handlers, settings.max_message)
+        listeners = Listeners(files, direct, self._grpc, self._warnings)
         await listeners.start()
         notify("READY=1", "STATUS=Serving")
         policies = {"lts": settings.lts, "sync_each_submission": settings.sync_each_submission}
         log.info("serving", socket=settings.socket, version=__version__, **policies)
         watching = spawn(self._keep_watch())
         spawn(_keep_leases())
+        looking = [spawn(self._warnings.keep_looking()), spawn(self._devices.look_while_missing())]
         await self._lifecycle.stopping.wait()
         listeners.stop()
+        for task in looking:
+            task.cancel()
         await self._stop()
         watching.cancel()
 
@@ -173,9 +181,9 @@ class Service:
                 self._instances.unload_idle(now)
             if period:
                 notify("WATCHDOG=1")
-            state = f"STATUS=Serving {len(sessions.by_key)} clients and {len(self._instances.all)} models"
-            if state != told and not stopping.is_set():
-                notify(told := state)
+            if advice().started_by == "systemd" and not stopping.is_set() and (line := self._reporter.line()) != told:
+                notify(f"STATUS={line}")
+                told = line
             if sessions.by_key or self._registry.all or self._registry.arriving:
                 last_busy = now
             elif 0 < self._settings.now.idle_exit < now - max(last_busy, sessions.last_came):
@@ -188,30 +196,10 @@ class Service:
             with suppress(RuntimeError):  # The wait is over.
                 self._grace.reschedule(0)
 
-    def _reload(self) -> None:
-        if self._lifecycle.stopping.is_set():
-            return
-        notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
-        try:
-            read = self._read_settings()
-            changed = [name for name in load.FIELDS if getattr(read, name) != getattr(self._read, name)]
-            live = {name: getattr(read, name) for name in changed if load.FIELDS[name].metadata["live"]}
-            settings = load.consistent(dataclasses.replace(self._settings.now, **live))
-            self._placement.check_no_conflicts(settings)
-        except Error as error:
-            log.error("the configuration was not reloaded; the old one stays", error=str(error))
-        else:
-            self._settings.now, self._read = settings, dataclasses.replace(self._read, **live)
-            logs.configure(settings, "front")
-            self._auth.read_token()
-            for worker in self._placement.workers.values():
-                worker.configure()
-            self._instances.quarantine.clear()
-            self._registry.configure()
-            if fixed := [name for name in changed if name not in live]:
-                log.warning("these settings change only at a restart", settings=fixed)
-            log.info("reloaded", applied=list(live))
-        notify("READY=1")
+    async def _reload(self) -> None:
+        with suppress(Error):  # The log and the warnings say why.
+            self._lifecycle.check_running()
+            await self._reloader.reload()
 
     async def _stop(self) -> None:
         """Takes no new work, lets what is in flight finish within stop_timeout, and leaves no child behind."""
@@ -243,5 +231,8 @@ class Service:
             job.kill()
         await grpc.end_streams()
         await asyncio.wait([stopped, *(job.ended for job in jobs)], timeout=1)
+        for session in self._sessions.all():  # A direct client may see this socket end before it reads its worker's.
+            session.handles.notify(Reply(failure=to_failure(Unavailable(STOPPED))))
+        await asyncio.sleep(0)
         await grpc.stop(0)
         log.info("stopped")

@@ -72,6 +72,9 @@ class ModelStore:
             return None
         return self.blob_dir.open(blob.digest)
 
+    def has(self, blob: Blob) -> bool:
+        return os.path.exists(self.blob_dir.root / checked(blob).digest / "data")
+
     def hold(self, files: Iterable[Blob], user: str | None) -> Held:
         held = Held()
         with ExitStack() as undo:

@@ -40,6 +40,9 @@ class NameFiles:
         with writing("list of named models"):
             (self._folder / f"{model_name(name)}.json").unlink(missing_ok=True)
 
+    def has(self, name: str) -> bool:
+        return os.path.exists(self._folder / f"{model_name(name)}.json")
+
     def digests(self) -> set[str]:
         """The files that the names need at the next start."""
         sources = [request.source for _, request in self.read()]

@@ -11,7 +11,7 @@ import select
 import socket
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,8 @@ from cotile_proto.v1.service_pb2 import Cancel, Reply, Request
 #: busy machine such streaks are rare.
 _STREAK, _SPIN = 4, 0.00015
 _NO_PAYLOAD = np.empty(0, np.uint8)
+#: How long a lane that has ended waits to hear why.
+_NOTICE_SECONDS = 0.1
 
 
 class Reclaimed(Exception):
@@ -197,7 +199,10 @@ class Lane:
             )
 
     def _lost(self) -> Error:
-        calls = self._worker.calls
+        """The error for a lane that has ended. The worker's main socket may be about to tell the cause."""
+        calls, give_up = self._worker.calls, monotonic() + _NOTICE_SECONDS
+        while not calls.lost and monotonic() < give_up:
+            sleep(0.0002)
         calls.fail(DeviceLost(WORKER_GONE))
         return copy.copy(calls.lost or DeviceLost(WORKER_GONE))
 

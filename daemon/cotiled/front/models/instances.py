@@ -53,6 +53,8 @@ class ModelInstance:
         #: The worker process that has it loaded.
         self.process: ChildProcess | None = None
         self.loading = 0
+        #: Why it did not come back after the loss of its worker, until it has.
+        self.failure = ""
         #: The source's files, and the cache entry of each engine: neither may be evicted.
         self.files = ExitStack()
         self.entries: dict[bytes, Entry] = {}
@@ -183,7 +185,7 @@ class Instances:
         process = await self._load_engine(instance, None, progress)
         if process is not worker.process:
             raise DeviceLost(f"the worker for {worker.device.name} was replaced")
-        instance.process = process
+        instance.process, instance.failure = process, ""
         log.info("loaded", model=instance.source.label, id=instance.id, device=worker.device.name)
         if instance.entries[_engine_key(None)].record.provisional:
             instance.fetch(self._finalise(instance))
@@ -302,6 +304,7 @@ class Instances:
                         await self._load_once(instance)
                         break
         except Error as error:  # Whoever asks for it next will try again, and hear why not.
+            instance.failure = str(error)
             log.warning("a model did not come back", model=instance.source.label, error=str(error))
 
     def are_held_on(self, worker: Worker) -> bool:

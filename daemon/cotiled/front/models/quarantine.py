@@ -3,6 +3,7 @@
 import time
 
 from cotile_proto.errors import InvalidModel
+from cotiled.front.advice import advice
 from cotiled.logs import log
 
 #: A model that has cost this many workers is refused, for this long.
@@ -29,7 +30,7 @@ class Quarantine:
         if self.holds(key):
             raise InvalidModel(
                 f"{label!r} is set aside in quarantine: it crashed or hung the worker {_CRASHES} times. "
-                f"It may be tried again in {_SECONDS / 60:.0f} minutes, or after the daemon reloads (SIGHUP)"
+                f"It may be tried again in {_SECONDS / 60:.0f} minutes, or after a reload: {advice().reload}"
             )
 
     def clear(self) -> None:

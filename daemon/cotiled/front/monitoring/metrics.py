@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.v1.status_pb2 import Memory, Status
+from cotiled.front.monitoring.warnings import KINDS
 from cotiled.logs import log
 
 _COUNTED = {
@@ -32,6 +33,10 @@ class _Collector(Collector):
         yield GaugeMetricFamily("cotile_clients", "Connected clients.", len(now.clients))
         yield GaugeMetricFamily("cotile_models", "Loaded model instances.", len(now.models))
         yield GaugeMetricFamily("cotile_warnings", "What needs an operator; see the status.", len(now.warnings))
+        warning = GaugeMetricFamily("cotile_warning", "Those warnings, by kind.", labels=["kind"])
+        for kind in KINDS:
+            warning.add_metric([kind], sum(detail.kind == kind for detail in now.warning_details))
+        yield warning
         yield GaugeMetricFamily("cotile_resident_bytes", "Of all the daemon's processes.", now.memory.resident_bytes)
         yield GaugeMetricFamily("cotile_compiling", "Compiles under way or waiting.", now.totals.compiling)
         yield CounterMetricFamily("cotile_compiles", "Compiles that finished.", now.totals.compiles)

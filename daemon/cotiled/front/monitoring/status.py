@@ -11,16 +11,17 @@ from typing import Protocol
 import psutil
 
 from cotile_proto import __version__
-from cotile_proto.v1.status_pb2 import ClientStatus, Memory, ModelStatus, Policy, Status, Totals
-from cotiled import installation
+from cotile_proto.text import counted, printable
+from cotile_proto.v1.status_pb2 import Advice, ClientStatus, Memory, ModelStatus, Policy, Status, Totals
 from cotiled.config.settings import LiveSettings, Settings
+from cotiled.front.advice import advice
 from cotiled.front.identity import Identity
 from cotiled.front.lifecycle import Lifecycle
 from cotiled.front.models.handles import HandleTable
 from cotiled.front.models.instances import Instances, ModelInstance
 from cotiled.front.models.registry import Registry
 from cotiled.front.models.sources import key_of
-from cotiled.front.supervisor import process
+from cotiled.front.monitoring.warnings import Warnings
 from cotiled.front.supervisor.devices import DeviceCatalog
 from cotiled.front.supervisor.jobs import Jobs
 from cotiled.front.supervisor.placement import Placement
@@ -40,6 +41,15 @@ class Client(Protocol):
 
 def policy_of(settings: Settings) -> Policy:
     return Policy(lts=settings.lts, sync_each_submission=settings.sync_each_submission)
+
+
+def advice_to(viewer: Client | None) -> Advice:
+    """A guest is not told where the daemon's files are."""
+    result = Advice()
+    result.CopyFrom(advice())
+    if viewer and viewer.identity.uid is None:
+        result.log = "the daemon's log"
+    return result
 
 
 def distinct_labels(instances: Sequence[ModelInstance], restricted: Client | None) -> dict[int, str]:
@@ -73,6 +83,7 @@ class StatusReporter:
     jobs: Jobs
     instances: Instances
     registry: Registry
+    warnings: Warnings
     totals: Totals
     clients: Callable[[], Sequence[Client]]
 
@@ -85,11 +96,20 @@ class StatusReporter:
         self._add_devices(result)
         self._add_clients(result, viewer)
         self._add_models(result, None if sees_all else viewer)
-        for name, why in self.registry.failed.items():
-            result.warnings.append(f"the model named {name!r} could not be loaded" + (f": {why}" if sees_all else ""))
-        if installation.stamp() != process.INSTALLED:
-            result.warnings.append(process.CHANGED)
+        for problem in self.warnings.now():
+            detail = problem.describe(with_cause=sees_all or bool(viewer and viewer.owner in problem.owners))
+            result.warning_details.append(detail)
+            result.warnings.append(f"{detail.problem}; {detail.fix}")
+        result.advice.CopyFrom(advice_to(viewer))
         return result
+
+    def line(self) -> str:
+        """The status in a line, for `systemctl status`, which any user may run."""
+        serving = f"Serving {counted(len(self.clients()), 'client')} and {counted(len(self.instances.all), 'model')}"
+        if not (problems := [problem.text for problem in self.warnings.now()]):
+            return serving
+        shown = printable(" | ".join(problems[:3]))
+        return f"{counted(len(problems), 'warning')} (see `cotile doctor`): {shown}. {serving}"
 
     def _add_devices(self, result: Status) -> None:
         for device in self.devices.known():
@@ -97,11 +117,6 @@ class StatusReporter:
             if worker := self.placement.workers.get(device.name):
                 entry.MergeFrom(worker.statistics.device)
                 entry.restarts, entry.clients = worker.restarts, len(self.placement.attached_to(worker))
-                if count := worker.statistics.abandoned:
-                    result.warnings.append(
-                        f"{device.name} has {count} run(s) that nobody waits for and that cannot be stopped; "
-                        "past submission_timeout its worker is replaced"
-                    )
                 if worker.process:
                     entry.worker_pid = worker.process.pid
                     entry.memory.resident_bytes = _resident(worker.process.pid)
@@ -139,8 +154,3 @@ class StatusReporter:
                 elif model.not_merged:
                     model.not_merged = "its rows are not independent"
                 (result.programs if instance.recipe.program else result.models).append(model)
-            elif visible and self.instances.quarantine.holds(instance.key):
-                result.warnings.append(
-                    f"{instance.source.label!r} is set aside in quarantine for crashing the worker; "
-                    "SIGHUP lets it try again"
-                )

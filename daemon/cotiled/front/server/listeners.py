@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 
 from cotile_proto.errors import Error
+from cotiled.front.monitoring.warnings import Warnings
 from cotiled.front.server.direct import DirectServer
 from cotiled.front.server.grpc import GrpcServer
 from cotiled.front.server.sockets import SocketFiles
@@ -14,8 +15,8 @@ _PERIOD = 1.0
 
 
 class Listeners:
-    def __init__(self, files: SocketFiles, direct: DirectServer, grpc: GrpcServer) -> None:
-        self._files, self._direct, self._grpc = files, direct, grpc
+    def __init__(self, files: SocketFiles, direct: DirectServer, grpc: GrpcServer, warnings: Warnings) -> None:
+        self._files, self._direct, self._grpc, self._warnings = files, direct, grpc, warnings
 
     async def start(self) -> None:
         await self._bind()
@@ -32,7 +33,6 @@ class Listeners:
                 await self._grpc.listen(path)
 
     async def _watch(self) -> None:
-        told = False
         while True:
             await asyncio.sleep(_PERIOD)
             if await asyncio.to_thread(self._files.intact):
@@ -41,12 +41,12 @@ class Listeners:
                 await asyncio.to_thread(partial(self._files.claim, parents=False))
                 await self._bind()
             except (Error, OSError) as error:
-                if not told:
+                if not self._warnings.socket_failure:
                     log.error("the daemon's sockets have gone, so it gets no new clients", error=str(error))
-                told = True
+                self._warnings.socket_failure = str(error)
             else:
                 log.warning("the daemon's sockets had gone, and are back", socket=self._files.grpc)
-                told = False
+                self._warnings.socket_failure = ""
 
     def stop(self) -> None:
         """Accepts no more direct clients. gRPC's are turned away by its services."""

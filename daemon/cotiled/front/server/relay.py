@@ -22,6 +22,8 @@ OnReply = Callable[[bytes, int | None], Awaitable[None]]
 
 LOST = "the device's worker was lost"
 _LAST_WORD = Reply(failure=to_failure(DeviceLost(f"{LOST}, and with it what lived on the device"))).SerializeToString()
+#: How a failure with no id begins.
+_FAILURE_NOTICE = _LAST_WORD[:1]
 _MOST_PAYLOADS = 64
 #: For the tensors' alignment.
 _SLACK = 1 << 20
@@ -36,6 +38,7 @@ class Relay:
         self.ended = spawn(self._listen())
 
     async def _listen(self) -> None:
+        message = b""
         try:
             with suppress(EOFError, Error):
                 while True:
@@ -44,7 +47,8 @@ class Relay:
                         await self._on_reply(message, fd)
                     finally:
                         packets.close(fd)
-            await self._on_reply(_LAST_WORD, None)
+            if not message.startswith(_FAILURE_NOTICE):  # Otherwise the client has been told the cause.
+                await self._on_reply(_LAST_WORD, None)
         finally:
             self._peer.close()
 

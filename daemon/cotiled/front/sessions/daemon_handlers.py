@@ -13,7 +13,8 @@ from cotiled.config.settings import LiveSettings
 from cotiled.front.lifecycle import Lifecycle
 from cotiled.front.models import usage
 from cotiled.front.models.instances import Instances
-from cotiled.front.monitoring.status import StatusReporter, policy_of
+from cotiled.front.monitoring.status import StatusReporter, advice_to, policy_of
+from cotiled.front.reload import Reloader
 from cotiled.front.sessions.session import Session
 from cotiled.front.supervisor.devices import DeviceCatalog
 from cotiled.front.supervisor.placement import Placement
@@ -33,6 +34,7 @@ class DaemonHandlers:
     _store: ModelStore
     _cache: CompileCache
     _reporter: StatusReporter
+    _reloader: Reloader
 
     async def hello(self, session: Session, hello: pb.Hello, _: Progress) -> Reply:
         settings = self._settings.now
@@ -41,11 +43,14 @@ class DaemonHandlers:
         log.debug("a client came", name=session.name, protocol=hello.protocol, version=hello.version[:32])
         welcome = pb.Welcome(protocol=PROTOCOL, version=__version__, pid=os.getpid(), key=session.key)
         welcome.policy.CopyFrom(policy_of(settings))
+        welcome.advice.CopyFrom(advice_to(session))
+        welcome.native_code = session.identity.is_trusted(settings)
         welcome.credits = settings.max_client_queued
         welcome.max_message_bytes, welcome.max_request_bytes = settings.max_message, settings.max_request
         return Reply(welcome=welcome)
 
     async def status(self, session: Session, request: pb.StatusRequest, _: Progress) -> Reply:
+        await self._reporter.warnings.look()
         status = self._reporter.status(session)
         for user, sizes in sorted(usage.sizes_by_user(self._instances.all.values()).items()):
             if session.identity.uid is not None or user == session.identity.user:
@@ -82,6 +87,11 @@ class DaemonHandlers:
         report.store_bytes = await asyncio.to_thread(self._store.size)
         report.limit_bytes, report.store_limit_bytes = settings.max_cache, settings.max_store
         return Reply(cache=report)
+
+    async def reload(self, session: Session, request: pb.ReloadRequest, _: Progress) -> Reply:
+        session.identity.require_administrator(self._settings.now, "reloading the configuration")
+        wait = min(request.wait_seconds, self._settings.now.compile_timeout) if request.wait_seconds > 0 else 0
+        return Reply(reloaded=await self._reloader.reload(wait))
 
     async def stop(self, session: Session, request: pb.StopRequest, _: Progress) -> Reply:
         session.identity.require_administrator(self._settings.now, "stopping the daemon")

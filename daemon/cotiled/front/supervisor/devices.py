@@ -1,5 +1,6 @@
 """The devices of this host. A driver is asked, in a job, only when one of its devices might be meant."""
 
+import asyncio
 import re
 from collections.abc import Callable, Sequence
 
@@ -15,6 +16,9 @@ from cotiled.config.settings import Settings
 from cotiled.drivers.common import targets
 from cotiled.front.supervisor.jobs import Jobs
 from cotiled.front.tasks import Once
+
+#: A missing only_device is looked for again after pauses that double, between these two.
+_FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
 
 
 def kind_of(device: str) -> str:
@@ -32,6 +36,8 @@ class DeviceCatalog:
         ]
         self._found: dict[str, Devices] = {}
         self._asking: Once[Devices] = Once()
+        #: What the driver of only_device said when it last failed to offer that.
+        self._missing: str | None = None
 
     async def _discovered(self, driver: str) -> Devices:
         async def ask(_: object) -> Devices:
@@ -53,10 +59,51 @@ class DeviceCatalog:
     def _runs(self, device: Device) -> bool:
         return not device.virtual and self._only in ("", device.name, kind_of(device.name))
 
+    def why_missing(self) -> str | None:
+        """None unless the daemon is confined to a device, and has looked for it in vain."""
+        return None if self.known() else self._missing
+
+    async def look(self) -> None:
+        """Asks the driver afresh, if only_device is not known to be there."""
+        if not self.known():
+            if self._missing is not None:
+                self._found.pop(drivers.driver_of(self._only), None)
+            await self._candidates(self._only)
+            self._note_missing()
+
+    async def look_while_missing(self) -> None:
+        pause = _FIRST_PAUSE
+        await self.look()
+        while not self.known():
+            await asyncio.sleep(pause)
+            await self.look()
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _note_missing(self) -> None:
+        driver = drivers.driver_of(self._only)
+        found = self._found.get(driver, Devices())
+        others = [
+            d.name for d in (*self._builtin, *found.devices) if drivers.driver_of(d.name) == driver and not d.virtual
+        ]
+        has = (
+            f"{driver} has {listed(others)}" if driver in drivers.NAMES else f"the drivers are {listed(drivers.NAMES)}"
+        )
+        self._missing = "; ".join([has, *found.problems, *self._lacking_extras(self._only)])
+
+    def _lacking_extras(self, spec: str) -> list[str]:
+        return [
+            f"for this driver the daemon needs the extra `{extra.name}`: {install_hint(extra.name, origin=False)}"
+            for name in drivers.NAMES
+            for start, extra in drivers.spec(name).extras.items()
+            if drivers.full_name(spec).startswith(start) and extra.package not in self._installed
+        ]
+
     async def all(self) -> Devices:
         found = Devices(devices=self._builtin)
         for driver in drivers.NAMES:
             found.MergeFrom(await self._discovered(driver))
+        if not self.known():
+            self._note_missing()
         return Devices(devices=[d for d in found.devices if d.virtual or self._runs(d)], problems=found.problems)
 
     async def _candidates(self, spec: str) -> list[Device]:
@@ -72,11 +119,7 @@ class DeviceCatalog:
             return targets.select(spec, usable, compiling=compiling)
         except NotFound:
             everything = await self.all()
-        notes = list(everything.problems)
-        for start, extra in (item for name in drivers.NAMES for item in drivers.spec(name).extras.items()):
-            if drivers.full_name(spec).startswith(start) and extra.package not in self._installed:
-                hint = install_hint(extra.name, origin=False)
-                notes.append(f"for this driver the daemon needs the extra `{extra.name}`: {hint}")
+        notes = [*everything.problems, *self._lacking_extras(spec)]
         try:
             return targets.select(spec, everything.devices, compiling=compiling)
         except NotFound as error:

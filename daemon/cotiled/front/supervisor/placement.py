@@ -2,11 +2,11 @@
 
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from cotile_proto.errors import DeviceLost, InvalidArgument, PolicyError, to_failure
+from cotile_proto.errors import DeviceLost, Error, InvalidArgument, PolicyError, to_failure
 from cotile_proto.ipc import packets
 from cotile_proto.v1.internal_pb2 import Admit, Command, EngineWanted, Response
 from cotile_proto.v1.model_pb2 import Device
@@ -110,6 +110,14 @@ class Placement:
             for name in sorted(paused):  # In one order, so that two jobs cannot wait for each other.
                 await stack.enter_async_context(self._worker_of(paused[name]).paused())
             yield bool(paused)
+
+    async def retry_devices(self) -> None:
+        """Looks again for a device that was missing, and opens those that could not be opened."""
+        await self._devices.look()
+        for worker in [worker for worker in self.workers.values() if worker.failure]:
+            with suppress(Error):
+                await self.claim(worker)
+                await worker.ready()
 
     def check_no_conflicts(self, settings: Settings) -> None:
         """Refuses settings under which the workers that run now could not all stay."""

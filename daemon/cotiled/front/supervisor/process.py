@@ -20,16 +20,27 @@ from cotile_proto.ipc import packets
 from cotile_proto.v1.internal_pb2 import Command, Response
 from cotiled import installation
 from cotiled.config.settings import Settings
+from cotiled.front.advice import advice
 from cotiled.front.peer import Peer
 from cotiled.front.tasks import Progress, spawn
 from cotiled.logs import log
 
 INSTALLED = installation.stamp()
-CHANGED = (
-    "the installation has changed since the daemon started; restart it (`cotile stop`, or `systemctl restart cotiled`)"
-)
+CHANGED = "the installation has changed since the daemon started"
 #: How long a killed child may take to go. One that is stuck in a kernel driver never does.
 _DYING = 5.0
+
+_stuck: list["subprocess.Popen[bytes]"] = []
+
+
+def stuck() -> list[int]:
+    """The children that were killed long ago, and have yet to end."""
+    _stuck[:] = [child for child in _stuck if child.poll() is None]
+    return [child.pid for child in _stuck]
+
+
+def _changed() -> Unsupported:
+    return Unsupported(f"{CHANGED}; to restart it, {advice().restart}")
 
 
 class ProcessEnded(Exception):
@@ -67,7 +78,7 @@ class ChildProcess:
         except OSError as error:
             ours.close()
             if installation.stamp() != INSTALLED or isinstance(error, FileNotFoundError):
-                raise Unsupported(CHANGED) from None
+                raise _changed() from None
             raise LimitExceeded(f"the daemon cannot start a process: {error.strerror}") from None
         finally:
             theirs.close()
@@ -116,7 +127,7 @@ class ChildProcess:
         self._process.stdin.close()
         status = await self._reap()
         if status > 0 and installation.stamp() != INSTALLED:  # It may not have got as far as its first word.
-            self._failure = Unsupported(CHANGED)
+            self._failure = _changed()
         self.on_end(status)
         self._failure = self._failure or ProcessEnded(describe_status(status))
         for answer, _ in self._waiting.values():
@@ -129,6 +140,7 @@ class ChildProcess:
         while (status := self._process.poll()) is None:
             if (waited := time.monotonic() - began) > _DYING:
                 log.error("a killed process has not ended; its device may need a reset", child=self.pid)
+                _stuck.append(self._process)
                 return -signal.SIGKILL
             await asyncio.sleep(0.001 + waited / 8)
         return status
@@ -136,7 +148,7 @@ class ChildProcess:
     def _hear(self, response: Response) -> None:
         if response.HasField("installation") and response.installation != INSTALLED:
             log.error(CHANGED, was=INSTALLED, now=response.installation)
-            self._failure = Unsupported(CHANGED)
+            self._failure = _changed()
             self.kill()
         elif not response.id:
             self.on_response(response)

@@ -9,19 +9,23 @@ from typing import NamedTuple
 
 import psutil
 
-from cotile_proto.errors import DeviceLost, Error, Unavailable, Unsupported
+from cotile_proto.errors import DeviceLost, Error, LimitExceeded, Unavailable, Unsupported, to_failure
 from cotile_proto.v1.internal_pb2 import Command, IsolatedRetry, Response, Statistics
 from cotile_proto.v1.model_pb2 import Device, Record
 from cotile_proto.v1.values_pb2 import Empty
 from cotiled.child import CONTEXT_LOST
 from cotiled.config.settings import LiveSettings
 from cotiled.drivers.spec import KERNELS
+from cotiled.front.lifecycle import STOPPING
 from cotiled.front.supervisor.crashes import CrashReport
 from cotiled.front.supervisor.memory_watch import MemoryWatch
-from cotiled.front.supervisor.process import ChildProcess, ProcessEnded, describe_status
+from cotiled.front.supervisor.process import CHANGED, ChildProcess, ProcessEnded, describe_status
 from cotiled.front.tasks import Once
 from cotiled.logs import log
 
+STOPPED = "the daemon was stopped or restarted"
+#: How long a worker has to tell its clients that.
+_ENDING_SECONDS = 1.0
 #: A worker that lived this long starts the back-off afresh.
 _STEADY = 10.0
 _LONGEST_BACK_OFF = 2.0
@@ -58,6 +62,8 @@ class Worker:
         self.crash_report: CrashReport | None = None
         self.statistics = Statistics()
         self.restarts = 0
+        #: Why its device could not be opened, until it has been.
+        self.failure = ""
         self._closed = False
         #: When the worker began each load. Some drivers hold the GIL while they load, so silence then is no hang.
         self._loads: dict[int, float] = {}
@@ -95,7 +101,7 @@ class Worker:
     async def _start_process(self) -> ChildProcess:
         await asyncio.sleep(self._not_before - time.monotonic())
         if self._closed:
-            raise Unavailable("the daemon is stopping")
+            raise Unavailable(STOPPING)
         settings = self._settings.now
         process = ChildProcess("cotiled.tile", settings)
         process.on_response, self._loads = self._hear, {}
@@ -117,14 +123,21 @@ class Worker:
             process.kill()
             self._back_off()
             if not isinstance(error, ProcessEnded):
+                if (
+                    isinstance(error, Error)
+                    and not isinstance(error, LimitExceeded)
+                    and not str(error).startswith(CHANGED)
+                ):
+                    self.failure = str(error)
                 raise
             how = f"the worker for {self.device.name} {error} while it started"
             log.error("a worker did not start", device=self.device.name, how=str(error))
             self._false_starts += process.ended.result() not in _FROM_OUTSIDE
             if self._false_starts >= _FALSE_STARTS:
-                raise Unsupported(f"{how}, {self._false_starts} times in a row; see the daemon's log") from None
+                self.failure = f"{how}, {self._false_starts} times in a row"
+                raise Unsupported(f"{self.failure}; see the daemon's log") from None
             raise DeviceLost(how) from None
-        process.on_end, self._false_starts = self._ended, 0
+        process.on_end, self._false_starts, self.failure = self._ended, 0, ""
         self.process, self._heard = process, time.monotonic()
         log.info("a worker started", device=self.device.name, pid=process.pid)
         if self._settings.now is not settings:
@@ -135,6 +148,8 @@ class Worker:
         try:
             return await process.call(command, fd)
         except ProcessEnded as ended:
+            if self._closed:
+                raise Unavailable(STOPPING) from None
             raise DeviceLost(f"the worker for {self.device.name} {ended}") from None
 
     async def load(self, process: ChildProcess, command: Command, *, first: bool = False) -> Record:
@@ -224,20 +239,24 @@ class Worker:
         self._not_before = now + min(0.01 * 2 ** min(self._quick_deaths, 10) - 0.01, _LONGEST_BACK_OFF)
 
     async def close(self, *, drain: bool) -> None:
-        """Stops it for good, so that a request that is cut short is not retried on another."""
-        self._closed = True
-        await self.stop(drain=drain)
+        """Stops it for good, so that a request that is cut short is not retried on another.
 
-    async def stop(self, *, drain: bool = False) -> None:
+        Its clients hear why first, since otherwise they would take it for lost.
+        """
+        self._closed = True
         if process := self.process:
-            try:
+            ending = to_failure(DeviceLost(f"{STOPPED}, and what lived on the device is gone"))
+            with suppress(Error, TimeoutError):
                 if drain:
-                    with suppress(Error):
-                        await self.call(process, Command(drain=Empty()))
-            finally:
-                process.on_end, self.process, self.statistics = lambda _: None, None, Statistics()
-                process.kill()
-                self._close_crash_report()
+                    await self.call(process, Command(drain=Empty()))
+                await asyncio.wait_for(self.call(process, Command(ending=ending)), _ENDING_SECONDS)
+        await self.stop()
+
+    async def stop(self) -> None:
+        if process := self.process:
+            process.on_end, self.process, self.statistics = lambda _: None, None, Statistics()
+            process.kill()
+            self._close_crash_report()
             await asyncio.wait([process.ended], timeout=5)
 
 

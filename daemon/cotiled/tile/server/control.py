@@ -11,6 +11,7 @@ from cotile_proto.errors import Error, InvalidArgument, from_failure, to_failure
 from cotile_proto.ipc import descriptors, packets
 from cotile_proto.v1 import internal_pb2 as pb
 from cotile_proto.v1.model_pb2 import Record
+from cotile_proto.v1.service_pb2 import Reply
 from cotiled import logs
 from cotiled.config.settings import LiveSettings, Settings
 from cotiled.drivers.base import Engine, Program
@@ -78,6 +79,10 @@ class Control:
                 self._resume.set()
             case "drain":
                 self._loop.after_reading(partial(self._drain, command.id))
+            case "ending":
+                for client in list(self._clients.values()):
+                    client.notify(Reply(failure=command.ending))
+                self._answer(command.id)
             case "admit" if fd is not None:
                 try:
                     descriptors.check_room(newcomer=True)

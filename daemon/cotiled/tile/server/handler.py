@@ -80,6 +80,9 @@ class ClientHandler:
             if name.startswith("on_")
         }
 
+    def notify(self, notice: Reply) -> None:
+        self._channel.reply(notice)
+
     def disconnect(self) -> None:
         self._channel.close()
 
