@@ -1,7 +1,9 @@
 """The variants of selective batching, against onnxruntime running each request by itself."""
 
 import random
+import tempfile
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,9 +13,13 @@ from numpy.testing import assert_allclose
 from onnx import helper, numpy_helper
 
 from cotile_proto.errors import Unsupported
-from cotiled.compile.batching.rewrite import rewrite
+from cotile_proto.v1.model_pb2 import Signature
+from cotiled.compile.analysis.annotation import facts_of
+from cotiled.compile.analysis.facts import Facts
+from cotiled.compile.batching import rewrite as rewriting
 from cotiled.drivers.common.contents import Contents
 from tests import models
+from tests.compile.test_analysis import port
 
 WIDTH = 8
 W = models.weights(WIDTH, WIDTH)
@@ -32,13 +38,21 @@ def parsed(text, opset=17, **weights):
     return model
 
 
+def rewrite(model, size, analysed=True):
+    constants = {tensor.name for tensor in model.graph.initializer}
+    signature = Signature(inputs=[port(value) for value in model.graph.input if value.name not in constants])
+    with tempfile.NamedTemporaryFile() as file:
+        onnx.save(model, file.name)
+        return rewriting.rewrite(model, size, facts_of(signature, Path(file.name)) if analysed else Facts())
+
+
 def run_together(variant, feeds):
     return session(variant).run(None, {f"{n}:{name}": x for n, feed in enumerate(feeds) for name, x in feed.items()})
 
 
-def check(model, feeds, tolerance=1e-4):
+def check(model, feeds, tolerance=1e-4, analysed=True):
     """Returns how many nodes of each type the variant has."""
-    variant, alone = rewrite(model, len(feeds)), session(model)
+    variant, alone = rewrite(model, len(feeds), analysed), session(model)
     expected = [y for feed in feeds for y in alone.run(None, feed)]
     for y, right in zip(run_together(variant, feeds), expected, strict=True):
         assert_allclose(y, right, tolerance, tolerance, strict=True)
@@ -55,7 +69,10 @@ STEPS = [
     "{y} = com.microsoft.FusedMatMul <transB = 1, alpha = 0.5> ({a}, w{n})",
     "{y}t = Transpose(w{n}) {y} = MatMul({a}, {y}t)",
     "{y}s = Shape({a}) {y}m = Reshape({a}, flat) {y}g = Gemm <transB = 1> ({y}m, w{n}, row) {y} = Reshape({y}g, {y}s)",
+    "{y}s = Shape({a}) {y}t = Transpose <perm = [1, 0, 2]> ({a}) {y} = Reshape({y}t, {y}s)",
+    "{y}s = Shape({b}) {y}t = Reshape({b}, flat) {y}m = MatMul({y}t, w{n}) {y} = Reshape({y}m, {y}s)",
     "{y} = Add({a}, {b})",
+    '{y}, "", "", {y}s = com.microsoft.SkipLayerNormalization({a}, {a}, row, row)',
     "{y}t = Tanh({a}) {y} = Mul({y}t, {b})",
     "{y} = Sub(row, {a})",
     "{y} = Add({a}, cube)",
@@ -82,7 +99,7 @@ def test_a_random_graph_gives_each_request_its_own_answer(seed):
     others = {"row": models.weights(WIDTH), "cube": models.weights(1, 1, WIDTH), "flat": [-1, WIDTH]}
     opset = (7, 9, 10, 11, 12, 13, 14, 15, 16, 17)[seed % 10]
     model = parsed(f"g (float[b,n,{WIDTH}] x) => ({outputs}) {{ {text} }}", opset, **weights, **others)
-    check(model, sequences(*(chance.randint(1, 9) for _ in range(chance.choice([2, 4, 8])))))
+    check(model, sequences(*(chance.randint(1, 9) for _ in range(chance.choice([2, 4, 8])))), analysed=seed % 7)
 
 
 def test_rows_stay_joined_between_the_products_of_a_gated_layer():
@@ -92,12 +109,30 @@ def test_rows_stay_joined_between_the_products_of_a_gated_layer():
     assert [nodes[name] for name in ("MatMul", "Sigmoid", "Mul", "LayerNormalization", "Split")] == [3, 1, 1, 1, 1]
 
 
-def test_the_size_of_an_axis_takes_one_node_and_what_else_reads_the_shape_stays():
-    text = """g (float[b,n,8] x) => (int64[2] sizes, int64 length) {
-        y = MatMul(x, w) shape = Shape <start = 0> (y) batch = Gather(shape, zero) length = Gather(shape, one)
-        p = Unsqueeze(batch, front) q = Unsqueeze(length, front) sizes = Concat <axis = 0> (p, q) }"""
-    nodes = check(parsed(text, w=W, zero=0, one=1, front=[0]), sequences(3, 5))
-    assert (nodes["Unsqueeze"], nodes["Gather"]) == (0, 2 + 1)  # One is the rewrite's own.
+#: A layer as exporters write it: it reads its sizes, mixes a request's rows, and adds the result to its input.
+LAYER = """s{n} = Shape({x}) b{n} = Gather(s{n}, zero) n{n} = Gather(s{n}, one) d{n} = Gather(s{n}, two)
+    t{n} = Concat <axis = 0> (b{n}, n{n}, d{n}) f{n} = Reshape({x}, flat) g{n} = Gemm(f{n}, w, row)
+    q{n} = Reshape(g{n}, t{n}) a{n} = Softmax <axis = 1> (q{n}) o{n} = MatMul(a{n}, w)
+    r{n} = Add(o{n}, {x}) y{n} = LayerNormalization(r{n}, row)"""
+
+
+@pytest.mark.parametrize("opset", [11, 17])
+def test_a_further_layer_computes_no_sizes_and_keeps_its_residual_joined(opset):
+    def nodes(layers):
+        text = " ".join(LAYER.format(n=n, x=f"y{n - 1}" if n else "x") for n in range(layers))
+        text = f"g (float[b,n,8] x) => (float[b,n,8] y{layers - 1}, int64[3] t1) {{ {text} }}"
+        model = parsed(text, opset, w=W, row=W[0], zero=[0], one=[1], two=[2], flat=[-1, WIDTH])
+        return check(model, sequences(3, 5, 1, 2))
+
+    joined = {"Gemm": 1, "MatMul": 1, "Add": 1, "LayerNormalization": 1, "Concat": 1}
+    split = {"Split": 1} if opset >= 13 else {"Slice": 4}
+    assert nodes(3) - nodes(2) == joined | split | {"Reshape": 4, "Softmax": 4, "Flatten": 4}
+
+
+def test_values_with_as_many_rows_in_other_axes_broadcast_as_they_do_alone():
+    text = """g (float[1,n,8] x) => (float[n,n,8] y) {
+        p = MatMul(x, w) t = Transpose <perm = [1, 0, 2]> (x) q = MatMul(t, w) y = Add(p, q) }"""
+    check(parsed(text, w=W), [{"x": models.weights(1, n, WIDTH)} for n in (3, 4)])
 
 
 @pytest.mark.parametrize("opset", [9, 11, 17])

@@ -8,6 +8,7 @@ from cotile_proto.errors import LimitExceeded, Unsupported
 from cotile_proto.v1.model_pb2 import Blob, Record, Signature
 from cotiled.drivers.base import Engine
 from cotiled.tile.ops.batcher import Batcher, Traits
+from cotiled.tile.scheduling.cost import Allowance
 from cotiled.tile.scheduling.loop import clock
 
 
@@ -38,6 +39,7 @@ class Tile:
 
     def __init__(self, gain=lambda way, rows: 2.0, supply=lambda size: Variant()):
         self.gain, self.supply, self.asked, self.checks = gain, supply, [], 0
+        self.seconds = 0.001
         record = Record(kind=Record.OPTIMIZED_ONNX, files={"w": Blob(size=1 << 30)})
         record.signature.analysis = Signature.DONE
         self.batcher = Batcher(record, self.asked.append)
@@ -51,7 +53,8 @@ class Tile:
         way = "variant" if (choice := members[0].choice).variant else "stack"
         if choice.checked:
             self.checks += 1
-            choice.gain.learn(self.gain(way, sum(each.rows for each in members)))
+            ratio = self.gain(way, sum(each.rows for each in members))
+            self.batcher.learn(choice.gain, self.seconds, self.seconds * ratio)
             choice.gain.seconds = 1.0
         return way, list(map(requests.index, members))
 
@@ -90,6 +93,24 @@ def test_a_verdict_is_measured_again_but_rarely():
     tile.gain = lambda *_: 2
     assert [tile.decide(requests) for _ in range(10_000)][-1][0] == "variant"
     assert (tile.checks < 12, tile.batcher.obstacle()) == (True, "")
+
+
+@pytest.mark.parametrize(("ratio", "checks"), [(1.0, 1), (1.5, 3 * 6)])
+def test_long_batches_are_measured_only_while_that_pays(ratio, checks):
+    tile = Tile(lambda *_: ratio)
+    tile.seconds = 10.0
+    for rows in (3200, 1600, 800, 400, 200, 100):
+        tile.settle([Request(rows, stack=rows), Request(rows, stack=rows)])
+    assert tile.checks == checks
+
+
+def test_the_allowance_for_vain_measurements_is_a_hundredth_of_the_time():
+    allowance, spent = Allowance(), 0.0
+    for now in range(1000):
+        if allowance.is_left(now):
+            allowance.spend(0.1, now)
+            spent += 0.1
+    assert 10 <= spent <= 10.4
 
 
 def test_a_smaller_variant_stands_in_for_one_that_does_not_fit():

@@ -2,12 +2,13 @@
 
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cotile_proto.errors import LimitExceeded
 from cotile_proto.v1.model_pb2 import Signature
 from cotiled.compile.analysis import batchability, skeleton
+from cotiled.compile.analysis.facts import Facts
 
 _CPU_SECONDS = 60
 #: Each takes a pass over the graph.
@@ -41,6 +42,15 @@ def annotate(signature: Signature, model_path: Path, *, plainly: bool = False) -
             port.prediction.dims.extend(inference.shapes[port.name])
     signature.batch_dimensions.update(obstacles)
     signature.unmergeable, signature.analysis = obstacle, Signature.DONE
+
+
+def facts_of(signature: Signature, model_path: Path) -> Facts:
+    """What a rewrite of the graph may rely on. That is nothing, if the analysis takes too long."""
+    from cotiled.compile.analysis import symbolic
+
+    with suppress(LimitExceeded), _limited(_CPU_SECONDS):
+        return symbolic.facts(skeleton.load(model_path, signature), signature)
+    return Facts()
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import onnx
 
 from cotile_proto.errors import LimitExceeded, Unsupported
 from cotile_proto.v1.internal_pb2 import WriteVariant
+from cotiled.compile.analysis.annotation import facts_of
 from cotiled.compile.batching.rewrite import rewrite
 from cotiled.drivers.common.contents import Contents
 
@@ -22,4 +23,5 @@ def write_variant(command: WriteVariant) -> None:
     model = onnx.load_model_from_string(graph.read_bytes())
     if len(Contents(model).nodes) * command.size > _MOST_NODES:
         raise LimitExceeded(f"a variant of it would have over {_MOST_NODES:,} nodes")
-    Path(command.output).write_bytes(rewrite(model, command.size).SerializeToString())
+    variant = rewrite(model, command.size, facts_of(command.signature, graph))
+    Path(command.output).write_bytes(variant.SerializeToString())

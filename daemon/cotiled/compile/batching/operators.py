@@ -20,6 +20,8 @@ _ELEMENTWISE = {
     *((_MICROSOFT, name) for name in ("Gelu", "FastGelu", "QuickGelu", "BiasGelu")),
 }
 _NORMALIZATIONS = {("", "LayerNormalization"), ("", "SimplifiedLayerNormalization"), ("", "RMSNormalization")}
+#: Their fourth output is the sum that they normalise.
+_SKIPS = {(_MICROSOFT, "SkipLayerNormalization"), (_MICROSOFT, "SkipSimplifiedLayerNormalization")}
 _KEEPING_RANK = {("", name) for name in ("Identity", "Cast", "Transpose", "DequantizeLinear")}
 
 
@@ -62,9 +64,11 @@ def quantized_weights(node: NodeProto, constants: Ranks) -> list[str] | None:
 
 def keeps_rows(node: NodeProto, constants: Ranks) -> bool:
     """Whether it is element-wise, or normalises each row, given operands that have the same rows."""
-    if any(node.output[1:]) or not all(_is_row(name, constants) for name in node.input if name in constants):
+    if any(node.output[1:3]) or not all(_is_row(name, constants) for name in node.input if name in constants):
         return False
-    return kind(node) in _ELEMENTWISE or (kind(node) in _NORMALIZATIONS and _integer(node, "axis", -1) == -1)
+    if kind(node) in _NORMALIZATIONS:
+        return _integer(node, "axis", -1) == -1
+    return kind(node) in _ELEMENTWISE or kind(node) in _SKIPS
 
 
 def constant_rank(node: NodeProto, constants: Ranks) -> int | None:

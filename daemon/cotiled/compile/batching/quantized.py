@@ -37,9 +37,9 @@ class Weights(NamedTuple):
 
 
 class QuantizedRows:
-    def __init__(self, writer: Writer, requests: Sequence[Quantized]) -> None:
-        self._writer = writer
-        self.rows = rows = Rows(writer, [each.integers for each in requests], are_matrices=False)
+    def __init__(self, writer: Writer, rows: Rows, requests: Sequence[Quantized]) -> None:
+        self._writer, self.rows = writer, rows
+        joined = rows.join([each.integers for each in requests])
         columns = [writer.node("Concat", count, writer.integer(1), axis=0) for count in rows.counts]
 
         def by_row(scalars: Sequence[str]) -> str:
@@ -49,10 +49,10 @@ class QuantizedRows:
         self._scales = by_row([each.scale for each in requests])
         self._zeros = writer.node("Cast", by_row([each.zero_point for each in requests]), to=TensorProto.FLOAT)
         # The row of ones sums each column. The row of 255 makes an operator that finds its own scale find 1.
-        width = writer.node("Gather", writer.node("Shape", rows.joined), writer.integer(1))
+        width = writer.node("Gather", writer.node("Shape", joined), writer.integer(1))
         extra = writer.constant(TensorProto.UINT8, [2, 1], [1, 255])
         extra = writer.node("Expand", extra, writer.node("Concat", writer.integer(2), width, axis=0))
-        self._integers = writer.node("Concat", rows.joined, extra, axis=0)
+        self._integers = writer.node("Concat", joined, extra, axis=0)
 
     @cached_property
     def _floats(self) -> str:

@@ -4,16 +4,17 @@ Request 2's `x` is named `2:x`, a constant `c:NAME`, and a value of the rewrite'
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from cotile_proto.errors import Unsupported
+from cotiled.compile.analysis.facts import Facts
 from cotiled.compile.batching import operators
 from cotiled.compile.batching.quantized import Quantized, QuantizedRows, Weights
 from cotiled.compile.batching.rows import Rows, Writer
-from cotiled.compile.batching.slimming import read_inside, shorten_names, subgraphs, with_sizes_folded
+from cotiled.compile.batching.slimming import read_inside, shorten_names, subgraphs, with_sizes_shared
 from cotiled.drivers.common.variants import batched_name
 
 _OLDEST_OPSET = 7
@@ -21,8 +22,8 @@ _OLDEST_OPSET = 7
 _OLDEST_IR = 4
 
 
-def rewrite(model: ModelProto, size: int) -> ModelProto:
-    """The variant for `size` requests. Raises Unsupported, with the reason, if there is none.
+def rewrite(model: ModelProto, size: int, facts: Facts) -> ModelProto:
+    """The variant for `size` requests whose inputs are as declared. Raises Unsupported if there is none.
 
     The model has no random operators. The variant refers to external weights just as the model does.
     """
@@ -31,7 +32,7 @@ def rewrite(model: ModelProto, size: int) -> ModelProto:
         raise Unsupported(f"its opset is older than {_OLDEST_OPSET}")
     variant = ModelProto(ir_version=max(model.ir_version, _OLDEST_IR), opset_import=model.opset_import)
     variant.functions.extend(model.functions)
-    scope = _Scope(Writer(variant.graph, opset, itertools.count()), size)
+    scope = _Scope(Writer(variant.graph, opset, itertools.count()), size, facts)
     scope.write(model.graph)
     if not scope.products:
         raise Unsupported("it has no product with a constant matrix that keeps requests apart")
@@ -49,10 +50,12 @@ class _Joined(NamedTuple):
 class _Scope:
     """Rewrites one graph: the main one, or a branch of an If."""
 
-    def __init__(self, writer: Writer, size: int, outer: "_Scope | None" = None) -> None:
-        self._writer, self._graph, self._size = writer, writer.graph, size
+    def __init__(self, writer: Writer, size: int, facts: Facts, outer: "_Scope | None" = None) -> None:
+        self._writer, self._graph, self._size, self._facts = writer, writer.graph, size, facts
         self._constants: dict[str, int | None] = dict(outer._constants) if outer else {}
         self._joined: dict[str, _Joined] = {}
+        #: By the sizes of the leading axes.
+        self._rows: dict[Hashable, Rows] = {}
         #: The joined values of which the requests have no copies yet.
         self._unsplit: set[str] = set()
         #: The outputs of each DynamicQuantizeLinear, and the rows that have been joined for quantized products.
@@ -69,7 +72,7 @@ class _Scope:
             self._constants[tensor.name], tensor.name = len(tensor.dims), _constant(tensor.name)
         for sparse in graph.sparse_initializer:
             self._constants[sparse.values.name], sparse.values.name = None, _constant(sparse.values.name)
-        for node in with_sizes_folded(source, self._writer.opset):
+        for node in with_sizes_shared(source, self._facts):
             self._write_node(node)
         for request in range(self._size):
             for port in source.input:
@@ -101,11 +104,7 @@ class _Scope:
             self._add(node, list(map(_constant, node.input)), list(map(_constant, node.output)))
         elif operators.is_product(node, constants):
             self.products += 1
-            if (name := node.input[0]) not in self._joined:
-                values = [batched_name(name, request) for request in range(self._size)]
-                rows = Rows(self._writer, values, are_matrices=operators.takes_matrices(node))
-                self._joined[name] = _Joined(rows.joined, rows)
-            self._write_joined(node, self._joined[name].rows)
+            self._write_joined(node, self._rows_of(node.input[0], is_matrix=operators.takes_matrices(node)))
         elif (weights := operators.quantized_weights(node, constants)) and (quantized := self._quantized_rows(node)):
             self.products += 1
             product = quantized.multiply(node.op_type, Weights(*map(_constant, weights)))
@@ -113,6 +112,9 @@ class _Scope:
             self._unsplit.add(node.output[0])
         elif (common := self._common_rows(operands)) and operators.keeps_rows(node, constants):
             self._write_joined(node, common)
+        elif regrouped := self._regrouped(node):
+            self._joined[node.output[0]] = regrouped
+            self._unsplit.add(node.output[0])
         else:
             for name in operands:
                 self._split(name)
@@ -136,32 +138,70 @@ class _Scope:
                 else:
                     outputs = [self._name(each, request) for each in node.input[0:5:2]]
                 requests.append(Quantized(*outputs))
-            self._quantized[name] = QuantizedRows(self._writer, requests)
+            self._quantized[name] = QuantizedRows(self._writer, self._rows_of(name), requests)
         return self._quantized[name]
 
+    def _known_rows(self, name: str) -> Rows | None:
+        if name in self._joined:
+            return self._joined[name].rows
+        return self._rows.get(shape[:-1]) if (shape := self._facts.shapes.get(name)) else None
+
+    def _rows_of(self, name: str, *, is_matrix: bool = False) -> Rows:
+        if rows := self._known_rows(name):
+            return rows
+        shape = self._facts.shapes.get(name, ())
+        rows = Rows(self._writer, self._copies(name), are_matrices=is_matrix or len(shape) == 2)
+        if shape:
+            self._rows[shape[:-1]] = rows
+        return rows
+
     def _common_rows(self, operands: list[str]) -> Rows | None:
-        """The rows that all these have. Values that were joined separately may differ in shape, and broadcast."""
-        found = {self._joined[name].rows if name in self._joined else None for name in operands}
-        return found.pop() if len(found) == 1 else None
+        """The rows that all these have, if some are joined already. Other values may differ in shape, and broadcast."""
+        found = set(map(self._known_rows, operands))
+        return found.pop() if len(found) == 1 and not self._joined.keys().isdisjoint(operands) else None
+
+    def _regrouped(self, node: NodeProto) -> _Joined | None:
+        """The result of a Reshape that changes only the leading axes. Joined, that is its operand."""
+        if operators.kind(node) != ("", "Reshape") or node.input[0] in self._constants:
+            return None
+        before, after = (self._facts.shapes.get(name) for name in (node.input[0], node.output[0]))
+        if not (before and after and before[-1] == after[-1]):
+            return None
+        self._rows_of(node.input[0])  # They may be what a later Reshape goes back to.
+        rows = self._known_rows(node.output[0])
+        return _Joined(joined.name, rows) if rows and (joined := self._joined.get(node.input[0])) else None
 
     def _write_joined(self, node: NodeProto, rows: Rows) -> None:
-        inputs = [self._joined[name].name if name in self._joined else _constant(name) for name in node.input]
-        self._joined[node.output[0]] = joined = _Joined(self._writer.name(), rows)
-        self._unsplit.add(node.output[0])
-        self._add(node, inputs, [joined.name])
+        inputs = [
+            self._join(name, rows) if name and name not in self._constants else _constant(name) for name in node.input
+        ]
+        outputs = [name and self._writer.name() for name in node.output]
+        for name, joined in zip(node.output, outputs, strict=True):
+            if name:
+                self._joined[name] = _Joined(joined, rows)
+                self._unsplit.add(name)
+        self._add(node, inputs, outputs)
+
+    def _join(self, name: str, rows: Rows) -> str:
+        if name not in self._joined:
+            self._joined[name] = _Joined(rows.join(self._copies(name)), rows)
+        return self._joined[name].name
 
     def _split(self, name: str) -> None:
         if name in self._unsplit:
             self._unsplit.remove(name)
-            joined = self._joined[name]
-            joined.rows.split(joined.name, [batched_name(name, request) for request in range(self._size)])
+            self._joined[name].rows.split(self._joined[name].name, self._copies(name))
+
+    def _copies(self, name: str) -> list[str]:
+        return [batched_name(name, request) for request in range(self._size)]
 
     def _write_branches(self, node: NodeProto) -> bool:
         """Writes one If for all requests, which must then agree on its condition, if a branch has products."""
         writer, written, products = self._writer, NodeProto(op_type="If"), 0
         for attribute in node.attribute:
             branch = written.attribute.add(name=attribute.name, type=AttributeProto.GRAPH).g
-            scope = _Scope(Writer(branch, writer.opset, writer.numbers), self._size, self)
+            facts = self._facts.branches.get((node.output[0], attribute.name), Facts())
+            scope = _Scope(Writer(branch, writer.opset, writer.numbers), self._size, facts, self)
             scope.write(attribute.g)
             products += scope.products
         if products:

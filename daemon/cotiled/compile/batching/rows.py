@@ -61,12 +61,21 @@ class Writer:
 
 
 class Rows:
-    """The rows of one value of each request, joined. It can split any matrix that has those same rows."""
+    """The leading axes of one value of each request. It joins and splits any values that have those same axes."""
 
     def __init__(self, writer: Writer, values: Sequence[str], *, are_matrices: bool) -> None:
         self._writer, self._values, self._are_matrices = writer, values, are_matrices
-        self._matrices = values if are_matrices else [writer.matrix(value) for value in values]
-        self.joined = writer.node("Concat", *self._matrices, axis=0)
+
+    def join(self, values: Sequence[str]) -> str:
+        matrices = self._matrices if values == self._values else self._as_matrices(values)
+        return self._writer.node("Concat", *matrices, axis=0)
+
+    def _as_matrices(self, values: Sequence[str]) -> Sequence[str]:
+        return values if self._are_matrices else [self._writer.matrix(value) for value in values]
+
+    @cached_property
+    def _matrices(self) -> Sequence[str]:
+        return self._as_matrices(self._values)
 
     def split(self, joined: str, outputs: Sequence[str]) -> None:
         """Gives each request its rows, with the leading axes that its value had."""

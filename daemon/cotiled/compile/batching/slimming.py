@@ -1,13 +1,10 @@
-"""Makes a variant smaller. A runtime takes kilobytes for each node, and a variant has each node many times."""
+"""Makes a variant smaller. A node costs microseconds and kilobytes, and a variant has each node many times."""
 
 from collections.abc import Iterator
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, helper
 
-from cotiled.compile.batching.operators import kind
-
-#: From this opset, Shape takes a range of axes.
-_SHAPE_RANGES = 15
+from cotiled.compile.analysis.facts import Facts, Integers
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -21,32 +18,26 @@ def read_inside(node: NodeProto) -> Iterator[str]:
             yield from (*inner.input, *read_inside(inner))
 
 
-def with_sizes_folded(graph: GraphProto, opset: int) -> list[NodeProto]:
-    """The graph's nodes, with one Shape for each Unsqueeze(Gather(Shape(x))), as exporters read an axis's size."""
-    if opset < _SHAPE_RANGES:
-        return list(graph.node)
-    integers = {
-        tensor.name: numpy_helper.to_array(tensor).tolist()
-        for tensor in graph.initializer
-        if tensor.data_type == TensorProto.INT64 and tensor.dims in ([], [1]) and not tensor.external_data
-    }
-    shapes: dict[str, str] = {}
-    sizes: dict[str, tuple[str, int]] = {}
-    nodes = list(graph.node)
-    for index, node in enumerate(nodes):
-        if kind(node) == ("", "Shape") and all(each.name == "start" and not each.i for each in node.attribute):
-            shapes[node.output[0]] = node.input[0]
-        elif kind(node) == ("", "Gather") and node.input[0] in shapes:
-            if isinstance(axis := integers.get(node.input[1]), int) and axis >= 0:
-                sizes[node.output[0]] = shapes[node.input[0]], axis
-        elif kind(node) == ("", "Unsqueeze") and node.input[0] in sizes and integers.get(node.input[1]) == [0]:
-            value, axis = sizes[node.input[0]]
-            nodes[index] = helper.make_node("Shape", [value], node.output, start=axis, end=axis + 1)
-    # A Shape that nothing read before stays: it may be there to keep an initializer, as for the packed weights.
-    spare = {name for node in graph.node for name in node.input if name in shapes or name in sizes}
+def with_sizes_shared(graph: GraphProto, facts: Facts) -> list[NodeProto]:
+    """The graph's nodes, computing each size once. An exported transformer computes them again in every layer."""
+    firsts: dict[Integers, str] = {}
+    same, nodes = dict[str, str](), list[NodeProto]()
+    was_read = {name for node in graph.node for name in node.input}
+    for source in graph.node:
+        node = NodeProto()
+        node.CopyFrom(source)
+        node.input[:] = [same.get(name, name) for name in node.input]
+        # A node that nothing reads stays: it may be there to keep an initializer, as for the packed weights.
+        if len(node.output) == 1 and (name := node.output[0]) in was_read and (value := facts.integers.get(name)):
+            same[name] = firsts.setdefault(value, name)
+            numbers = [element for element in value.elements if isinstance(element, int)]
+            if same[name] == name and len(numbers) == len(value.elements):
+                tensor = helper.make_tensor("", value.element_type, [] if value.is_scalar else [len(numbers)], numbers)
+                node = helper.make_node("Constant", [], [name], value=tensor)
+        nodes.append(node)
     read, kept = {port.name for port in graph.output}, []
     for node in reversed(nodes):
-        if not all(name in spare and name not in read for name in node.output):
+        if not all(name in same and name not in read for name in node.output):
             read.update(node.input, read_inside(node))
             kept.append(node)
     return kept[::-1]

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from cotile_proto.v1.model_pb2 import BatchVariant, Record, Signature
 from cotiled.drivers.base import Engine
 from cotiled.tile.ops.variants import Variants
-from cotiled.tile.scheduling.cost import Gain
+from cotiled.tile.scheduling.cost import Allowance, Gain
 from cotiled.tile.scheduling.loop import clock
 
 #: Past this many rows, a product is bound by arithmetic and not by reading its weights, so a variant cannot gain.
@@ -71,6 +71,7 @@ class Batcher:
         #: The stacked batches of differing requests that have agreed with running alone.
         self.varied_checks = 0
         self._gains: dict[Hashable, Gain] = {}
+        self._allowance = Allowance()
         self._declined, self._has_gained = 0, False
 
     @property
@@ -102,7 +103,8 @@ class Batcher:
             gain = self._gain(kind := _kind(members, variant, contended))
             if any(0 < member.deadline < clock() + 2 * gain.seconds for member in members):
                 continue  # Alone it may still be in time, and can be stopped if it is not.
-            if gain.offer(promising=not self._has_lost_with_fewer_rows(kind)):
+            affordable = gain.is_worthwhile or self._allowance.is_left(clock())
+            if affordable and gain.offer(promising=not self._has_lost_with_fewer_rows(kind)):
                 best = members, Choice(variant, gain, checked=True)
                 break
             if gain.is_worthwhile and (not best or gain.ratio > best[1].gain.ratio):
@@ -116,6 +118,12 @@ class Batcher:
         # Half of the time is taken to go to reading the weights, which all need alike.
         rows = sum(member.traits.rows for member in members)
         return {member: (1 / len(members) + member.traits.rows / rows) / 2 for member in members}
+
+    def learn(self, gain: Gain, together: float, alone: float) -> None:
+        """Notes how many seconds a batch took, and its requests one by one."""
+        gain.learn(alone / max(together, 1e-9))
+        if not gain.is_worthwhile:
+            self._allowance.spend(together, clock())
 
     def _possible(self, candidates: list[C], most: int, contended: bool) -> Iterator[tuple[list[C], Engine | None]]:
         first = candidates[0].traits

@@ -38,8 +38,8 @@ def traits_of(run: PreparedRun) -> Traits:
             tokens.append(count)
         elif shape:
             vectors.append(count // shape[-1])
-    whole = plan.padded.keys() == inputs.keys() == {port.name for port in ports} and not plan.split
-    return Traits(plan.group, min(tokens or vectors[:1], default=1), plan.footprint, tuple(flags) if whole else None)
+    rows = min(tokens or vectors[:1], default=1)
+    return Traits(plan.group, rows, plan.footprint, tuple(flags) if plan.is_regular else None)
 
 
 class _Unsound(Exception):
@@ -93,7 +93,7 @@ class Batch:
     @unlocked
     def note_futile(self) -> None:
         """Notes that it failed although each of its requests is sound."""
-        self._choice.gain.learn(0.0)
+        self._model.batcher.learn(self._choice.gain, self._seconds, 0.0)
 
     def _execute(self, engine: Engine, inputs: Feed, outputs: Mapping[str, Target]) -> list[Any]:
         began = self._clock()
@@ -140,7 +140,7 @@ class Batch:
                     alone = alone[: run.plan.rows]  # Alone, it may have been padded to a bucket.
                 if not _agree(share, alone, coarse=model.record.precision in ("f16", "bf16")):
                     raise _Unsound(f"output {name!r} of a batch differed from running alone")
-        self._choice.gain.learn((self._seconds - together) / max(together, 1e-9))
+        model.batcher.learn(self._choice.gain, together, self._seconds - together)
 
 
 def _side_by_side(tensors: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -126,6 +126,8 @@ class ShapePlan:
         most = padding.buckets[padding.batch][-1] if padding.batch else 0
         self.share = self.rows / min(settings.max_batch, most or settings.max_batch, handle.most_rows)
         whole = shapes.keys() == inputs.keys() == {port.name for port in model.record.signature.inputs}
-        if handle.batching and as_declared and whole and not self.split and 0 < self.share < 1:
+        #: Whether the run is such as the analysis assumed, which both ways of batching rely on.
+        self.is_regular = as_declared and whole and not self.split
+        if handle.batching and self.is_regular and 0 < self.share < 1:
             rest = sorted((name, shape[1:]) for name, shape in self.padded.items())
             self.group = (model.id, *rest, *self.outputs, *padding.buckets.get(padding.batch or "", ()))

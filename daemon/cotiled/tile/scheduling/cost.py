@@ -1,5 +1,6 @@
 """Estimates of how long work takes."""
 
+import math
 import statistics
 from collections import deque
 
@@ -9,6 +10,8 @@ _LEAST_GAIN = 1.04
 _FEWEST_SAMPLES, _MOST_SAMPLES = 3, 5
 #: It is measured again after this many chances to batch, and then ever more rarely: at most this many apart.
 _RECHECKS = (256, 4096)
+#: Measuring batches that turn out to gain nothing may take this share of one core, and so many seconds at a stretch.
+_WASTE_SHARE, _WASTE_AT_ONCE = 0.01, 0.25
 
 
 class Cost:
@@ -25,6 +28,19 @@ class Cost:
             self.seconds, self.known = seconds, True
         else:
             self.seconds += (min(seconds, 4 * self.seconds) - self.seconds) / 4
+
+
+class Allowance:
+    """Bounds the time that goes into measuring batches in vain. A measured batch runs its requests twice."""
+
+    def __init__(self) -> None:
+        self._repaid = -math.inf
+
+    def is_left(self, now: float) -> bool:
+        return (self._repaid - now) * _WASTE_SHARE < _WASTE_AT_ONCE
+
+    def spend(self, seconds: float, now: float) -> None:
+        self._repaid = max(self._repaid, now) + seconds / _WASTE_SHARE
 
 
 class Gain:

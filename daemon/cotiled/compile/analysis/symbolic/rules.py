@@ -34,7 +34,7 @@ _ENDLESS = 2**31 - 1
 
 
 def infer(sizes: Sizes, node: NodeProto, inputs: Inputs) -> list[Value] | None:
-    """Returns the outputs of a node that the library is not asked about, since it is slow on those."""
+    """Returns the outputs of a node that the library is not asked about, since it is slow on those or lacks them."""
     op, given = node.op_type, [value for value in inputs if value]
     if node.domain:
         return None
@@ -43,6 +43,8 @@ def infer(sizes: Sizes, node: NodeProto, inputs: Inputs) -> list[Value] | None:
         shape = sizes.broadcast(shapes) if len(shapes) == len(given) else None
         kind = ir.TensorType(ir.DataType.BOOL) if op in _COMPARISONS else given[op == "Where"].type
         return [Value(kind, shape, _compute(sizes, op, given))]
+    if op == "LayerNormalization" and len(node.output) == 1:  # onnxruntime writes it into graphs of any opset.
+        return [Value(given[0].type, given[0].shape)]
     if op == "Concat":
         return [_concat(sizes, skeleton.attributes(node)["axis"], given)]
     return _slice(sizes, skeleton.attributes(node), inputs) if op == "Slice" else None
