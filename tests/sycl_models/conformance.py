@@ -5,6 +5,7 @@ Of the cases that onnxruntime passes, at least 70% must be right and the rest re
 
 import argparse
 import random
+import re
 import sys
 from collections import defaultdict
 
@@ -54,9 +55,12 @@ def check(cases, client, show=lambda *_: None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sample", type=int, help="Only this many cases, drawn with a fixed seed.")
+    parser.add_argument("--only", default="", help="Only the cases whose names match this regular expression.")
     parser.add_argument("--device", default="sycl:cpu")
     arguments, flags = parser.parse_known_args()
-    cases = counted(conformance.all_cases(), arguments.sample)
+    cases = counted(
+        [case for case in conformance.all_cases() if re.search(arguments.only, case.name)], arguments.sample
+    )
     with Daemon(*flags) as daemon, daemon.connect(arguments.device) as client:
         names = check(cases, client, lambda verdict, *rest: verdict == "right" or print(verdict, *rest, flush=True))
     right, refused, wrong = (len(names[verdict]) for verdict in ("right", "refused", "wrong"))

@@ -13,7 +13,7 @@ from benchmarks import workloads
 from tests import models
 from tests.gpu import standins
 from tests.gpu.daemon import GpuDaemon
-from tests.sycl_models import conformance
+from tests.sycl_models import conformance, edge_values
 from tests.sycl_models.support import NET, WIDTH, assert_right, generator_of, rows
 
 pytestmark = pytest.mark.timeout(1800)
@@ -72,6 +72,12 @@ def test_a_sample_of_the_node_cases_is_right_or_refused_under_lts(lts_daemon):
         names = conformance.check(conformance.counted(conformance.conformance.all_cases(), 100), client)
     assert not names["wrong"]
     assert len(names["right"]) >= 70
+
+
+@pytest.mark.parametrize("which", ["daemon", "lts_daemon"])
+def test_values_that_no_sample_has_give_onnxruntimes_answers(request, which):
+    with request.getfixturevalue(which).connect("sycl:cpu") as client:
+        edge_values.check(client, edge_values.ALL, atol=1e-6)
 
 
 def test_tuning_keeps_the_answer_and_is_done_once(start):

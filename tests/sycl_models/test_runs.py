@@ -12,7 +12,7 @@ from cotile_proto import blobs
 from tests import conformance as all_devices
 from tests import models
 from tests.daemon import until
-from tests.sycl_models import conformance
+from tests.sycl_models import conformance, edge_values
 from tests.sycl_models.support import NET, WIDTH, assert_right, expected, rows
 from tests.tile.rigs import KernelRig, needs
 
@@ -141,25 +141,14 @@ def test_what_cannot_be_lowered_is_refused_at_the_load_by_the_nodes_name(client,
 
 
 def test_values_that_no_sample_has_give_onnxruntimes_answers(client):
-    """tinygrad's own versions of these lose a NaN or make one, overflow, cancel or do not wrap round."""
-    outputs = {
-        "Relu(x)": "float",
-        "Tanh(x)": "float",
-        "HardSwish(x)": "float",
-        "Softplus(x)": "float",
-        "LpNormalization(nothing)": "float",
-        "Max(x, zero)": "float",
-        "GreaterOrEqual(x, zero)": "bool",
-        "Cast<to=6>(square)": "int32",
-    }
-    ports = ", ".join(f"{kind}[6] y{index}" for index, kind in enumerate(outputs.values()))
-    nodes = " ".join(f"y{index} = {node}" for index, node in enumerate(outputs))
-    source = models.parse(
-        f"g (float[6] x, int8[6] i, float[6] nothing) => ({ports}) {{ square = Mul(i, i) {nodes} }}", zero=np.float32(0)
-    )
-    inputs = {"x": np.array([np.nan, 1e-8, -1e-8, 1e9, -200, 200], np.float32), "i": np.arange(120, 126, dtype=np.int8)}
-    inputs["nothing"] = np.zeros(6, np.float32)
-    assert_right(client.load(source).run(inputs), source, inputs, atol=1e-30)
+    edge_values.check(client, edge_values.REPLACED, atol=1e-30)
+
+
+def test_a_maximum_keeps_a_nan_wherever_that_stands(client):
+    """onnxruntime's depends on the place."""
+    model = client.load(edge_values.model_of(["ReduceMax(x,last)", "MaxPool<kernel_shape=[1,4]>(image)"]))
+    for result in model.run(edge_values.INPUTS).values():
+        np.testing.assert_array_equal(result.ravel(), edge_values.INPUTS["x"].max(1))
 
 
 def test_a_seeded_sample_of_onnx_node_cases_is_right_or_refused(client):

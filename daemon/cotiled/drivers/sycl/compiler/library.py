@@ -32,7 +32,7 @@ try:
         from tinygrad.codegen.opt import KernelOptError, Opt, OptOps
         from tinygrad.dtype import _from_np_dtype, _to_np_dtype
         from tinygrad.helpers import Context, Target
-        from tinygrad.nn.onnx import Domain, OpSetId, onnx_ops, required_input_python_consts
+        from tinygrad.nn.onnx import onnx_ops, required_input_python_consts
         from tinygrad.renderer.cstyle import OpenCLRenderer
         from tinygrad.schedule.indexing import apply_movement_op
         from tinygrad.schedule.memory import memory_plan_rewrite
@@ -45,10 +45,8 @@ except ImportError:
 
 __all__ = [
     "Context",
-    "Domain",
     "GroupOp",
     "KernelOptError",
-    "OpSetId",
     "Ops",
     "Opt",
     "OptOps",
@@ -72,6 +70,10 @@ def dtype_of(dtype: np.dtype[Any]) -> Any:
 
 def is_tensor(value: object) -> bool:
     return isinstance(value, tinygrad.Tensor)
+
+
+def is_float(tensor: Tensor) -> bool:
+    return bool(dtypes.is_float(tensor.dtype))
 
 
 def numpy_type(tensor: Tensor) -> np.dtype[Any]:
@@ -99,14 +101,22 @@ def _render_narrow(ctx: Any, x: Any) -> str:
     return f"(({ctx.render_dtype(x.dtype)})({ctx.code_for_op[x.op](*(ctx[operand] for operand in x.src), x.dtype)}))"
 
 
+def _greater(x: Any) -> Any:
+    """A maximum with a NaN is a NaN, in whatever order the work-items meet it."""
+    a, b = x.src
+    return ((a < b) | b.ne(b) if dtypes.is_float(x.dtype) else a < b).where(b, a)
+
+
 class _Renderer(OpenCLRenderer):  # type: ignore[misc]
     # Vector loads need an alignment that a client's view may not have.
     supports_float4 = False
     code_for_op = OpenCLRenderer.code_for_op | {
         Ops.FDIV: lambda a, b, _: f"({a}/{b})",
+        Ops.MAX: None,  # With this entry, tinygrad leaves it to `extra_matcher`.
         Ops.NEG: lambda a, _: f"(-({a}))",
         Ops.SUB: lambda a, b, _: f"({a} - {b})",
     }
+    extra_matcher = PatternMatcher([(UPat(Ops.MAX, name="x"), _greater)])
     string_rewrite = (
         PatternMatcher(
             [

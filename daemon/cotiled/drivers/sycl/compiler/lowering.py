@@ -3,6 +3,7 @@
 A value is an array if it is known now, and a tensor if only a run can tell it. Nothing turns a tensor into an array.
 """
 
+import functools
 import math
 from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
@@ -48,7 +49,7 @@ class Lowering:
         for value, result in zip(source.model.graph.output, results, strict=True):
             self._output(output_block(value.name), self._tensor(result), source.outputs[value.name])
         if self._faults:
-            self._output(FAULT, operators.greatest(*self._faults), np.dtype(np.int32))
+            self._output(FAULT, functools.reduce(Tensor.maximum, self._faults), np.dtype(np.int32))
 
     def _buffer(self, meaning: Array | str, dtype: np.dtype[Any], shape: Sequence[int]) -> Tensor:
         if not math.prod(shape):
@@ -64,7 +65,7 @@ class Lowering:
     def _tensor(self, value: Value, *, by_columns: bool = False) -> Tensor:
         if not isinstance(value, np.ndarray):
             return value
-        if value.size == 1:
+        if value.size == 1 and np.isfinite(value).all():  # tinygrad reasons wrongly about any other literal.
             return Tensor(value.item(), dtype=dtype_of(value.dtype)).reshape(value.shape)
         if (key := (id(value), by_columns)) not in self._tensors:
             stored = value.T if by_columns else value

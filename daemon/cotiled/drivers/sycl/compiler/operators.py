@@ -1,17 +1,13 @@
 """ONNX's operators on tinygrad's tensors: its own, but for those that it lacks, approximates or gets wrong."""
 
-import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from onnx import helper
-
-from cotiled.drivers.sycl.compiler import library
-from cotiled.drivers.sycl.compiler.library import Tensor, dtypes, expression, onnx_ops
-
-Operator: TypeAlias = Callable[..., Any]
+from cotiled.drivers.sycl.compiler import elementwise, library, ordering
+from cotiled.drivers.sycl.compiler.elementwise import Operator, clip, divide
+from cotiled.drivers.sycl.compiler.library import Tensor, dtypes, expression, is_float, onnx_ops
 
 #: These are replaced by ONNX's own definitions in simpler operators.
 EXPANDED = (
@@ -37,70 +33,6 @@ LOOK_UPS = ("ArrayFeatureExtractor", "Gather", "GatherElements", "GatherND", "Re
 #: Their result has the type of their first input, which tinygrad may have widened.
 SAME_TYPE = re.compile("CumProd|CumSum|Einsum|Gemm|MatMul|Pow|Reduce.*")
 
-_FUNCTIONS = "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Sin Sinh Tan Tanh"
-
-
-def _is_float(x: Tensor) -> bool:
-    return bool(dtypes.is_float(x.dtype))
-
-
-def _element_type(number: int) -> Any:
-    return library.dtype_of(helper.tensor_dtype_to_np_dtype(number))
-
-
-def _divide(x: Tensor, y: Tensor) -> Tensor:
-    return expression("{0}/{1}", x, y if _is_float(y) else (y == 0).where(1, y))
-
-
-def _modulo(x: Tensor, y: Tensor, fmod: int = 0) -> Tensor:
-    rest = expression("fmod({0},{1})", x, y) if _is_float(x) else expression("{0}%{1}", x, (y == 0).where(1, y))
-    return rest if fmod else ((rest != 0) & ((rest < 0) != (y < 0))).where(rest + y, rest)
-
-
-def _power(x: Tensor, y: Tensor) -> Tensor:
-    if _is_float(x):
-        square = y.uop.base.op is library.Ops.CONST and y.uop.base.val == 2 and not y.shape
-        return x * x if square else expression("pow({0},{1})", x, y.cast(x.dtype))
-    result = expression("pow({0},{1})", x.cast(dtypes.double), y.cast(dtypes.double))
-    return result if _is_float(y) else ((y < 0).where(result, expression("rint({0})", result)))
-
-
-def _shift(x: Tensor, y: Tensor, direction: str) -> Tensor:
-    shifted = expression("{0}<<{1}" if direction == "LEFT" else "{0}>>{1}", x, y)
-    beyond = (x < 0).where(x.const_like(-1), 0) if direction != "LEFT" and not dtypes.is_unsigned(x.dtype) else 0
-    return ((y < 0) | (y >= 8 * x.dtype.itemsize)).where(beyond, shifted)
-
-
-def _greater_of(x: Tensor, y: Tensor) -> Tensor:
-    return ((x < y) | (y != y)).where(y, x)
-
-
-def greatest(*xs: Tensor) -> Tensor:
-    return functools.reduce(_greater_of, xs)
-
-
-def _lesser_of(x: Tensor, y: Tensor) -> Tensor:
-    return ((y < x) | (y != y)).where(y, x)
-
-
-def _clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    x = x if min is None else (x < min).where(min, x)
-    return x if max is None else (x > max).where(max, x)
-
-
-def _hard_sigmoid(x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return _clip(alpha * x + beta, 0, 1)
-
-
-def _softplus(x: Tensor) -> Tensor:
-    return (x < 0).where(0, x) + expression("log1p(exp(-fabs({0})))", x)
-
-
-def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
-    if approximate == "tanh":
-        return 0.5 * x * (1 + expression("tanh({0})", math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return 0.5 * x * (1 + expression("erf({0})", x * math.sqrt(0.5)))
-
 
 def _over_rows(operator: Operator) -> Operator:
     """Before opset 13, a softmax took all the axes from `axis` on as one."""
@@ -116,14 +48,10 @@ def _log_sum_exp(x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty
 
 
 def _mean(x: Tensor, *axes: Any, **attributes: Any) -> Tensor:
-    if _is_float(x):
+    if is_float(x):
         return onnx_ops["ReduceMean"](x, *axes, **attributes)
     total = onnx_ops["ReduceSum"](x.cast(dtypes.long), *axes, **attributes)
-    return _divide(total, total.const_like(x.numel() // max(total.numel(), 1)))
-
-
-def _argument_of_least(x: Tensor, **attributes: int) -> Tensor:
-    return onnx_ops["ArgMax"](-x if _is_float(x) else ~x, **attributes)
+    return divide(total, total.const_like(x.numel() // max(total.numel(), 1)))
 
 
 def _squeeze(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
@@ -154,7 +82,7 @@ def _product_so_far(x: Tensor, axis: Any, exclusive: int = 0, reverse: int = 0) 
 
 def _normalize(x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
     norm = x.abs().sum(axis, keepdim=True) if p == 1 else x.square().sum(axis, keepdim=True).sqrt()
-    return (norm == 0).where(0, _divide(x, norm))
+    return (norm == 0).where(0, divide(x, norm))
 
 
 def _norm_pool(x: Tensor, p: int = 2, **attributes: Any) -> Tensor:
@@ -175,7 +103,7 @@ def _quantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, axis: int = 
 
 def _quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = x.min().minimum(0), x.max().maximum(0)
-    scale = (high == low).where(1, _divide(high - low, low.const_like(255)))
+    scale = (high == low).where(1, divide(high - low, low.const_like(255)))
     zero = expression("rint({0}/{1})", -low, scale).clip(0, 255).cast(dtypes.uint8)
     return _quantize(x.reshape(-1), scale, zero).reshape(x.shape), scale, zero
 
@@ -196,47 +124,35 @@ def _dropout(x: Tensor, ratio: float = 0.5, training_mode: bool = False, seed: i
     return x, x.const_like(True, dtypes.bool)
 
 
+def _one_hot(indices: Tensor, *rest: Any, **attributes: int) -> Tensor:
+    """tinygrad cuts an index to 32 bits, which could bring it into range."""
+    return onnx_ops["OneHot"](clip(indices.cast(dtypes.long), -(2**31), 2**31 - 1), *rest, **attributes)
+
+
 _OURS: dict[str, Operator] = {
-    **{name: functools.partial(expression, f"{name.lower()}({{0}})") for name in _FUNCTIONS.split()},
-    "ArgMin": _argument_of_least,
-    "BiasGelu": lambda x, bias: _gelu(x + bias),
-    "BitCast": lambda x, to: x.bitcast(_element_type(to)),
-    "BitShift": _shift,
-    "Cast": lambda x, to, **_for_8_bit_floats: x.cast(_element_type(to)),
-    "CastLike": lambda x, like, **_for_8_bit_floats: x.cast(like.dtype),
-    "Clip": _clip,
+    **elementwise.OPERATORS,
+    "ArgMax": ordering.argument_of_greatest,
+    "ArgMin": ordering.argument_of_least,
     "CumProd": _product_so_far,
-    "Div": _divide,
     "Dropout": _dropout,
     "DynamicQuantizeLinear": _quantize_dynamically,
-    "Elu": lambda x, alpha=1.0: (x < 0).where(alpha * expression("expm1({0})", x), x),
     "GatherElements": lambda x, indices, axis=0: onnx_ops["GatherElements"](x, indices, axis),
-    "Gelu": _gelu,
-    "GreaterOrEqual": lambda x, y: (x > y) | (x == y),
-    "HardSigmoid": _hard_sigmoid,
-    "HardSwish": lambda x: x * _hard_sigmoid(x, 1 / 6),
-    "LessOrEqual": lambda x, y: (x < y) | (x == y),
     "LpNormalization": _normalize,
     "LpPool": _norm_pool,
-    "Max": greatest,
-    "Min": lambda *xs: functools.reduce(_lesser_of, xs),
-    "Mish": lambda x: x * expression("tanh({0})", _softplus(x)),
-    "Mod": _modulo,
-    "Pow": _power,
+    "MaxPool": ordering.max_pool,
+    "OneHot": _one_hot,
     "QuantizeLinear": _quantize,
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMean": _mean,
-    "Relu": lambda x: (x < 0).where(0, x),
-    "Round": functools.partial(expression, "rint({0})"),
     "ScatterND": _scatter_nd,
-    "Softplus": _softplus,
     "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Squeeze": _squeeze,
+    "TopK": ordering.top_k,
     "Unsqueeze": _unsqueeze,
 }
 _ALONG_AN_AXIS: dict[str, Operator] = {
-    "Hardmax": onnx_ops["Hardmax"],
+    "Hardmax": ordering.hardmax,
     "LogSoftmax": onnx_ops["LogSoftmax"],
     "Softmax": lambda x, axis=-1: x.softmax(axis),
 }
