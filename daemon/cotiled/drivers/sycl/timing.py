@@ -12,6 +12,7 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from google.protobuf import json_format
@@ -32,21 +33,23 @@ def measure(
     settings: str,
     module: str,
     launches: Sequence[tuple[str, list[int], list[int], list[int]]],
+    deadline: float,
     answer: str,
 ) -> None:
+    """Writes each launch's seconds to the file `answer`. `deadline` is by the monotonic clock."""
     driver = open_driver(json_format.Parse(device, Device()), Settings.from_json(settings))
     record = Record(kind=Record.SPIRV, main=Path(module).name, kernels=[Kernel(name=each[0]) for each in launches])
-    program, stream, times = driver.load(Path(module).parent, record), driver.stream(in_order=True), []
+    program, stream = driver.load(Path(module).parent, record), driver.stream(in_order=True)
     assert isinstance(program, Program)
     places = range(max(len(sizes) for *_, sizes in launches))
     blocks = [driver.allocate(max(sizes[place] for *_, sizes in launches if place < len(sizes))) for place in places]
-    for name, global_range, local_range, sizes in launches:
-        for block in blocks[: len(sizes)]:
-            block.zero()  # Any index is then in range, and no number is denormal.
-        try:
-            times.append(_seconds(program.prepare(name, global_range, local_range, blocks[: len(sizes)]), stream))
-        except (InvalidArgument, RunFailed):
-            times.append(math.inf)
+    for block in blocks:
+        block.zero()  # No number is then denormal.
+    times = [math.inf] * len(launches)
+    for index, (name, global_range, local_range, sizes) in enumerate(launches):
+        with suppress(InvalidArgument, RunFailed):
+            if time.monotonic() < deadline:
+                times[index] = _seconds(program.prepare(name, global_range, local_range, blocks[: len(sizes)]), stream)
     Path(answer).write_text(json.dumps(times))
 
 

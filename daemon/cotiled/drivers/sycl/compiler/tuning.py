@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ _UPCASTS = [Opt(OptOps.UPCAST, axis, amount) for axis in range(4) for amount in 
 _LOCALS = [Opt(OptOps.LOCAL, axis, amount) for axis in range(4) for amount in (4, 16)]
 _REDUCTIONS = [Opt(OptOps.UNROLL, 0, 4), Opt(OptOps.GROUPTOP, 0, 16), Opt(OptOps.GROUP, 0, 16)]
 _ROUNDS = (_UPCASTS, _UPCASTS, _LOCALS, _LOCALS, _REDUCTIONS)
-#: No round begins after this share of `compile_timeout`.
+#: After this share of `compile_timeout`, nothing more is written or timed.
 _SHARE_OF_TIME = 1 / 3
 _TIMER = "cotiled.drivers.sycl.timing"
 
@@ -38,53 +39,71 @@ class _Timed(NamedTuple):
     kernel: Kernel
 
 
+class _Candidate(NamedTuple):
+    tree: Any
+    options: tuple[Any, ...]
+    kernel: Kernel
+
+
 def fastest(
     kernels: Mapping[Any, Kernel], sizes: Mapping[Any, list[int]], job: Job, scratch: Path
 ) -> dict[Any, Kernel]:
     """Replaces the kernels that reduce, which take the time, by any that are faster."""
-    deadline = time.monotonic() + job.settings.compile_timeout * _SHARE_OF_TIME
+    timer = _Timer(job, scratch, sizes)
     numbers = itertools.count(len(kernels))
     trees = [tree for tree in kernels if any(part.op is Ops.REDUCE for part in tree.toposort())]
-    untuned = _time([(kernels[tree], sizes[tree]) for tree in trees], job, scratch)
+    untuned = timer.seconds([_Candidate(tree, (), kernels[tree]) for tree in trees])
     best = {tree: _Timed(math.inf, (), kernels[tree]) for tree in trees}
     for number, transformations in enumerate(_ROUNDS, 1):
-        if time.monotonic() > deadline:
-            break
         job.progress(f"tuning, round {number} of {len(_ROUNDS)}")
         candidates = []
         for tree, transformation in itertools.product(trees, transformations):
-            try:
-                options = (*best[tree].options, transformation)
-                candidates.append((tree, options, render(tree, next(numbers), options)))
-            except KernelOptError:  # It does not apply to this kernel's shape.
-                continue
-        times = _time([(kernel, sizes[tree]) for tree, _, kernel in candidates], job, scratch)
-        for (tree, options, kernel), seconds in zip(candidates, times, strict=True):
+            options = (*best[tree].options, transformation)
+            with suppress(KernelOptError):  # It does not apply to this kernel's shape.
+                if timer.has_time():
+                    candidates.append(_Candidate(tree, options, render(tree, next(numbers), options)))
+        for (tree, options, kernel), seconds in zip(candidates, timer.seconds(candidates), strict=True):
             if seconds < best[tree].seconds:
                 best[tree] = _Timed(seconds, options, kernel)
     faster = (tree for tree, seconds in zip(trees, untuned, strict=True) if best[tree].seconds < seconds)
     return {**kernels, **{tree: best[tree].kernel for tree in faster}}
 
 
-def _time(kernels: Sequence[tuple[Kernel, list[int]]], job: Job, scratch: Path) -> list[float]:
-    """Each kernel's seconds, on buffers of those sizes. It is infinite if the device refuses the launch."""
-    if not kernels:
-        return []
-    job.build_module("\n".join(kernel.source for kernel, _ in kernels), module := scratch / "candidates.spv")
-    request = {
-        "device": json_format.MessageToJson(job.target),
-        "settings": job.settings.to_json(),
-        "module": str(module),
-        "launches": [
-            (kernel.name, kernel.global_range, kernel.local_range, [sizes[index] for index in kernel.parameters])
-            for kernel, sizes in kernels
-        ],
-        "answer": str(answer := scratch / "times.json"),
-    }
-    command = [sys.executable, "-P", "-m", _TIMER]
-    ended = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True, check=False)
-    if ended.returncode:
-        reason = printable(ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]) or "it crashed"
-        raise CompileError(f"tuning on {job.target.name} failed ({reason}); leave tune out")
-    times: list[float] = json.loads(answer.read_text())
-    return times
+class _Timer:
+    def __init__(self, job: Job, scratch: Path, sizes: Mapping[Any, list[int]]) -> None:
+        """`sizes` are those of each tree's buffers."""
+        self._job, self._scratch, self._sizes = job, scratch, sizes
+        self._deadline = time.monotonic() + job.settings.compile_timeout * _SHARE_OF_TIME
+
+    def has_time(self) -> bool:
+        return time.monotonic() < self._deadline
+
+    def seconds(self, candidates: Sequence[_Candidate]) -> list[float]:
+        """Each one's time. It is infinite if the device refuses the launch, or if there was no time left for it."""
+        if not (candidates and self.has_time()):
+            return [math.inf] * len(candidates)
+        job, module, answer = self._job, self._scratch / "candidates.spv", self._scratch / "times.json"
+        job.build_module("\n".join(each.kernel.source for each in candidates), module)
+        request = {
+            "device": json_format.MessageToJson(job.target),
+            "settings": job.settings.to_json(),
+            "module": str(module),
+            "launches": [
+                (
+                    kernel.name,
+                    kernel.global_range,
+                    kernel.local_range,
+                    [self._sizes[tree][i] for i in kernel.parameters],
+                )
+                for tree, _, kernel in candidates
+            ],
+            "deadline": self._deadline,
+            "answer": str(answer),
+        }
+        command = [sys.executable, "-P", "-m", _TIMER]
+        ended = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True, check=False)
+        if ended.returncode:
+            reason = printable(ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]) or "it crashed"
+            raise CompileError(f"tuning on {job.target.name} failed ({reason}); leave tune out")
+        times: list[float] = json.loads(answer.read_text())
+        return times
