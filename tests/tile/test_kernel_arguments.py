@@ -83,13 +83,20 @@ def test_views_vectors_structures_and_none_arrive(client):
     ]
 
 
+def test_a_negative_number_for_an_unsigned_parameter_wraps_round_as_in_c(client):
+    integers, out = build(client)["integers"], client.alloc(3, "int64")
+    for given in (-1, np.int32(-2)):
+        client.queue().launch(integers, 1, [out, given, given, (0, 0)])
+        assert out.read().tolist() == [given, 2**32 + int(given), 0]
+
+
 def test_what_would_be_misread_is_refused(client):
     queue, program, out = client.queue(), build(client), client.alloc(16, "int64")
     cell, rest = np.zeros((), CELL), [bytes(5), (0, 0, 0, 0), (0, 0, 0), None]
     for name, arguments, words in [
         ("integers", [out, 3_000_000_000, 0, (0, 0)], r"does not fit argument 1 \(i\) .*an int32"),
         ("integers", [out, np.uint32(3_000_000_000), 0, (0, 0)], "does not fit"),
-        ("integers", [out, 0, -1, (0, 0)], "a uint32"),
+        ("integers", [out, 0, -(2**31) - 1, (0, 0)], "a uint32"),
         ("integers", [out, 0, 0, (0, 2**31)], "does not fit"),
         ("integers", [out, 0, 0, (0, 0.5)], "must be a vector of 2"),
         ("integers", [out, 0, 0, (0, 0, 0)], "must be a vector of 2"),

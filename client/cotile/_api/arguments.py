@@ -76,12 +76,9 @@ def _number(given: Any, floating: bool, kernel: Kernel, index: int) -> bytes:
         except ArithmeticError:
             pass
     else:
-        sign, half = parameter.sign if width == parameter.width else _Parameter.UNKNOWN, 1 << 8 * width - 1
-        if (
-            (0 if sign == _Parameter.UNSIGNED else -half)
-            <= int(given)
-            < (half if sign == _Parameter.SIGNED else 2 * half)
-        ):
+        # A negative number for an unsigned parameter is C's way to write a mask, and C says what it becomes.
+        signed, half = width == parameter.width and parameter.sign == _Parameter.SIGNED, 1 << 8 * width - 1
+        if -half <= int(given) < (half if signed else 2 * half):
             return int(given).to_bytes(width, "little", signed=int(given) < 0)
     raise InvalidArgument(
         f"{given} does not fit {launches.label(kernel, index)}, which is {launches.expected(parameter)}"
