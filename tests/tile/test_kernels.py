@@ -8,6 +8,7 @@ import pytest
 
 import cotile
 from tests import kernels, stencil
+from tests.daemon import until
 from tests.tile.rigs import SOURCE, KernelRig, needs, value
 
 pytestmark = needs("sycl:cpu")
@@ -141,3 +142,28 @@ def test_the_example_has_twelve_processes_share_the_tile(daemon_with):
 @stencil.needs_mpirun
 def test_the_stencil_example_keeps_its_field_on_the_device_and_agrees_with_numpy(daemon_with):
     stencil.check_example(daemon_with("--lts"), "sycl:cpu")
+
+
+def test_a_launch_that_follows_an_event_goes_to_the_driver_before_that_event_ends(client):
+    rig, queue = KernelRig(client), client.queue(in_order=False, batched=True)
+    gated, out = rig.program["gated_write"], client.alloc(4, "uint8")
+    target, seen = rig.address(out), client.alloc(4, "uint8")
+
+    def submit(gate):
+        first = queue.launch(gated, 1, [gate, target, 4])
+        second = queue.copy(seen, out, after=[first])
+        queue.flush()
+        return second
+
+    with rig.gate() as (flags, gate):
+        flags.write([1, 0, 0])
+        for _ in range(20):  # Only work that is known to be short goes to the driver together.
+            submit(gate).wait(60)
+        for buffer in (flags, out, seen):
+            queue.fill(buffer, 0).wait(60)
+        second = submit(gate)
+        until(lambda: flags.read()[1])
+        assert not second.done()
+        assert not second.cancel()  # It is too late: the driver has it, and keeps the order by itself.
+    second.wait(60)
+    assert seen.read().tolist() == [0xAB] * 4

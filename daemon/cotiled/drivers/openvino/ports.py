@@ -9,6 +9,7 @@ import numpy as np
 
 from cotile_proto.tensors import dtypes
 from cotile_proto.v1 import model_pb2
+from cotiled.drivers.common import narrow
 from cotiled.drivers.memory import Array
 from cotiled.drivers.openvino import library
 
@@ -51,23 +52,16 @@ def by_name(ports: list[Any], declared: Sequence[model_pb2.Port], names: Counter
 
 
 def tensor_of(array: Any) -> Any:
-    """The array's own memory; or a packed copy, low bits first, of elements narrower than a byte."""
-    ov, kind = library.module(), dtypes.from_numpy(array.dtype)
-    data = array.reshape(-1).view(np.uint8)
-    if kind.bits < 8:
-        bits = np.unpackbits(data[:, None], axis=1, count=kind.bits, bitorder="little")
-        data = np.packbits(bits.reshape(-1), bitorder="little")
-        packed = ov.Tensor(library.element_type(kind.number), ov.Shape(list(array.shape)))
-        packed.data.reshape(-1).view(np.uint8)[:] = data
-        return packed
-    return ov.Tensor(data, ov.Shape(list(array.shape)), library.element_type(kind.number))
+    """The array's own memory; or a packed copy of elements narrower than a byte."""
+    ov, kind, data = library.module(), dtypes.from_numpy(array.dtype), narrow.packed(array)
+    shape, element_type = ov.Shape(list(array.shape)), library.element_type(kind.number)
+    if kind.bits >= 8:
+        return ov.Tensor(data, shape, element_type)
+    tensor = ov.Tensor(element_type, shape)
+    tensor.data.reshape(-1).view(np.uint8)[:] = data
+    return tensor
 
 
 def array_of(tensor: Any, kind: dtypes.ElementType) -> Array:
     """Copies a tensor to an array, because the request writes to its own tensors again."""
-    shape = tuple(tensor.shape)
-    data: Array = tensor.data.flatten().view(np.uint8)
-    if kind.bits < 8:
-        bits = np.unpackbits(data, count=math.prod(shape) * kind.bits, bitorder="little")
-        data = np.packbits(bits.reshape(-1, kind.bits), axis=1, bitorder="little")
-    return data.view(dtypes.to_numpy(kind.number)).reshape(shape)
+    return narrow.unpacked(tensor.data.flatten().view(np.uint8), kind, tuple(tensor.shape))

@@ -5,7 +5,6 @@ small model's whole run, and the tile has made them already.
 """
 
 import ctypes
-import math
 import re
 import threading
 from collections.abc import Callable, Mapping
@@ -17,6 +16,7 @@ from cotile_proto.errors import InvalidArgument, RunFailed
 from cotile_proto.ipc.mappings import address_of
 from cotile_proto.tensors import dtypes
 from cotiled.drivers.base import Call, Engine, HostValue, Value
+from cotiled.drivers.common import narrow
 from cotiled.drivers.common.reference import core, ort, plain_message
 from cotiled.drivers.memory import Array
 from cotiled.drivers.ort.arena import Arena
@@ -152,12 +152,8 @@ def _feed(value: Any) -> Any:
 
 
 def _ort_value(array: Any) -> Any:
-    """A copy in onnxruntime's layout, where elements narrower than a byte are packed, low bits first."""
-    kind = dtypes.from_numpy(array.dtype)
-    data = array.reshape(-1).view(np.uint8)
-    if kind.bits < 8:
-        bits = np.unpackbits(data[:, None], axis=1, count=kind.bits, bitorder="little")
-        data = np.packbits(bits.reshape(-1), bitorder="little")
+    """A copy in onnxruntime's layout."""
+    kind, data = dtypes.from_numpy(array.dtype), narrow.packed(array)
     value = core.OrtValue.ortvalue_from_shape_and_onnx_type(array.shape, kind.number, HOST)
     if data.size:
         ctypes.memmove(value.data_ptr(), data.ctypes.data, data.size)
@@ -171,10 +167,7 @@ def array_of(value: Any) -> Array:
     data = np.empty(value.tensor_size_in_bytes(), np.uint8)
     if data.size:
         ctypes.memmove(data.ctypes.data, value.data_ptr(), data.size)
-    if kind.bits < 8:
-        bits = np.unpackbits(data, count=math.prod(shape) * kind.bits, bitorder="little")
-        data = np.packbits(bits.reshape(-1, kind.bits), axis=1, bitorder="little")
-    return data.view(dtypes.to_numpy(kind.number)).reshape(shape)
+    return narrow.unpacked(data, kind, shape)
 
 
 def is_out_of_memory(message: str) -> bool:

@@ -5,13 +5,10 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
-import numpy as np
-
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.tensors import checks
 from cotile_proto.v1.values_pb2 import Tensor
 from cotiled.config.settings import LiveSettings
-from cotiled.drivers.memory import AnyTensor, Array
 from cotiled.tile.memory.allocator import Allocator
 from cotiled.tile.memory.buffer import Buffer
 from cotiled.tile.memory.quota import Quota
@@ -65,7 +62,12 @@ class BufferTable(HandleTable[Buffer]):
     ) -> None:
         super().__init__("buffer", removed)
         self._allocator, self._quota, self._settings, self._shared = allocator, quota, settings, shared
-        self.driver = allocator.driver
+        self.driver = driver = allocator.driver
+        #: The driver's transfers, which are called without the lock. Those within the host cannot harm a device.
+        self.copy, self.fetch = driver.transfers.copy, driver.transfers.fetch
+        if driver.has_memory:
+            probed = allocator.guard.probing("a transfer")
+            self.copy, self.fetch = probed(self.copy), probed(self.fetch)
         #: The handles of shared buffers that may not be written through them.
         self.read_only: set[int] = set()
 
@@ -78,22 +80,6 @@ class BufferTable(HandleTable[Buffer]):
 
     def distinct(self) -> list[Buffer]:
         return list(dict.fromkeys(self._items.values()))
-
-    @unlocked
-    def copy(self, target: AnyTensor, source: AnyTensor) -> None:
-        if isinstance(target, np.ndarray) and isinstance(source, np.ndarray):
-            target[...] = source
-        else:
-            with self._allocator.guard.probing("a transfer"):
-                self.driver.transfers.copy(target, source)
-
-    @unlocked
-    def fetch(self, tensor: AnyTensor) -> Array:
-        """The tensor on the host: itself if it is there, or a copy."""
-        if isinstance(tensor, np.ndarray):
-            return tensor
-        self.copy(array := np.empty(tensor.shape, tensor.dtype), tensor)
-        return array
 
     def view(self, tensor: Tensor, *, stays: bool = False) -> View:
         """`stays` says that its elements do not leave the device, so that no request's limit applies."""
