@@ -1,9 +1,5 @@
 """The arithmetic of `cotile top`."""
 
-import io
-
-from rich.console import Console
-
 from cotile._api.reports import plain
 from cotile._cli.top import frame
 from cotile_proto.v1.status_pb2 import Status
@@ -15,15 +11,8 @@ def report(at, requests, histogram=(), restarts=0, **more):
     return plain(Status(pid=1, uptime_seconds=at, devices=[device], **more))
 
 
-def lines(*arguments):
-    console = Console(file=io.StringIO(), width=80)
-    for part in frame(*arguments):
-        console.print(part, soft_wrap=isinstance(part, str))
-    return console.file.getvalue().splitlines()
-
-
 def device_row(before, now):
-    return next(line.split()[3:7] for line in lines(before, now) if line.startswith("tile"))
+    return next(line.split()[3:7] for line in frame(before, now) if line.startswith("tile"))
 
 
 def test_rates_are_of_the_interval_alone():
@@ -40,15 +29,24 @@ def test_a_crowd_fits_the_screen_with_the_busiest_first():
         "clients": [{"id": n, "name": f"client-{n}", "usage": {"device_seconds": n}} for n in range(100)],
         "models": [{"id": n, "label": f"model-{n}"} for n in range(30)],
     }
-    shown = lines(report(1, 0), report(2, 0, **crowd), 24)
+    shown = frame(report(1, 0), report(2, 0, **crowd), 24)
     assert len(shown) == 24 and shown[-1].endswith("more")
     assert next(line for line in shown if line.startswith("client-")).startswith("client-99")
 
 
 def test_a_device_with_its_own_memory_shows_its_use_and_the_rates_of_its_traffic():
     before, now = report(10, 1), report(12, 2)
-    assert not any(line.startswith("tile:") for line in lines(before, now))
+    assert not any(line.startswith("tile:") for line in frame(before, now))
     before["devices"][0]["usage"].update(bytes_to_device=1 << 20, bytes_from_device=4096)
     now["devices"][0]["usage"].update(bytes_to_device=7 << 20, bytes_from_device=4096)
     now["devices"][0]["memory"].update(device_used_bytes=1 << 30, device_total_bytes=64 << 30)
-    assert "tile: 1 GiB of 64 GiB used; 3 MiB/s to the device, 0 B/s from it" in lines(before, now)
+    assert "tile: 1 GiB of 64 GiB used; 3 MiB/s to the device, 0 B/s from it" in frame(before, now)
+
+
+def test_long_names_stay_whole_on_a_screen_that_they_fill():
+    crowd = {
+        "clients": [{"id": n, "name": f"{n}-" + "a-long-name" * 5, "usage": {"device_seconds": n}} for n in range(50)]
+    }
+    shown = frame(report(1, 0), report(2, 0, **crowd), 24, 80)
+    assert 22 <= len(shown) <= 24 and max(map(len, shown)) <= 80
+    assert "49-" + "a-long-name" * 5 in shown

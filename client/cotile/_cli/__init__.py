@@ -7,10 +7,11 @@ import typer
 
 from cotile._cli import admin, check, compiling, doctor, execute, models, reports, top, units
 from cotile._cli.common import complain
+from cotile._cli.usage import App
 from cotile_proto import __version__
 from cotile_proto.errors import Error
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = App()
 for _command in (
     reports.status,
     top.top,
@@ -22,6 +23,7 @@ for _command in (
     models.unload,
     compiling.compile,
     admin.policy,
+    admin.reload,
     admin.stop,
     units.systemd,
 ):

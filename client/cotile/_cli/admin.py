@@ -1,4 +1,4 @@
-"""`cotile policy`, `cotile cache` and `cotile stop`."""
+"""`cotile policy`, `cotile cache`, `cotile reload` and `cotile stop`."""
 
 import json
 import os
@@ -11,14 +11,13 @@ import typer
 
 import cotile
 from cotile._api.reports import plain
-from cotile._cli.common import Address, Json, running, show, table
+from cotile._cli.common import Address, Json, complain, running, show, table
 from cotile._cli.reports import describe_policy
-from cotile_proto.text import format_size, parse_bool, parse_size
-from cotile_proto.v1.service_pb2 import CacheRequest, Request, StopRequest
+from cotile._cli.usage import App
+from cotile_proto.text import format_size, listed, parse_bool, parse_seconds, parse_size
+from cotile_proto.v1.service_pb2 import CacheRequest, ReloadRequest, Request, StopRequest
 
-cache = typer.Typer(
-    no_args_is_help=True, help="List, verify or prune the compile cache and the model store.", rich_markup_mode=None
-)
+cache = App("List, verify or prune the compile cache and the model store.")
 
 
 def policy(
@@ -33,6 +32,24 @@ def policy(
     print(json.dumps(now) if as_json else describe_policy(now))
 
 
+def reload(
+    wait: Annotated[str, typer.Option(metavar="TIME", help="How long to wait for the configured models.")] = "60s",
+    address: Address = None,
+) -> None:
+    """Have the daemon read its configuration again. Exits with 1 if that, or a model in it, is bad."""
+    request = ReloadRequest(wait_seconds=parse_seconds("--wait", wait))
+    with running(address) as client:
+        done, advice = client._ask(Request(reload=request)).reloaded, client._link().welcome.advice
+    show(f"reloaded; changed {', '.join(done.applied) or 'no setting'}")
+    if done.loading:
+        show(f"still loading {listed(done.loading)}; see `cotile status`")
+    if done.waiting:
+        complain(f"warning: the change to {', '.join(done.waiting)} waits for a restart; {advice.restart}")
+    for name, why in sorted(done.failed.items()):
+        complain(f"the model named {name!r} could not be loaded: {why}")
+    raise typer.Exit(bool(done.failed))
+
+
 def stop(address: Address = None) -> None:
     """Stop the daemon, and wait until it has finished the work in flight."""
     with running(address) as client:
@@ -44,7 +61,8 @@ def stop(address: Address = None) -> None:
             time.sleep(0.02)
     if process is not None:
         select.select([process], [], [], 5)
-    print("stopped")
+    advice = link.welcome.advice
+    show("stopped" + f"; systemd leaves it down until you {advice.start}" * (advice.started_by == "systemd"))
 
 
 def _manage(address: str | None, as_json: bool, request: CacheRequest) -> list[dict[str, Any]]:

@@ -61,7 +61,12 @@ def check(
 def _line(label: str, text: str) -> None:
     indents: dict[str, Any] = {"initial_indent": label.ljust(_LABEL), "subsequent_indent": " " * _LABEL}
     for line in textwrap.wrap(
-        printable(text, keep="\n"), _WIDTH, max_lines=_MOST_LINES, break_on_hyphens=False, **indents
+        printable(text, keep="\n"),
+        _WIDTH,
+        max_lines=_MOST_LINES,
+        break_on_hyphens=False,
+        break_long_words=False,
+        **indents,
     ):
         print(line, flush=True)
 

@@ -1,18 +1,17 @@
 """What the commands share: options, connecting, and printing text that others chose."""
 
+import os
 import sys
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any
 
 import typer
 
 import cotile
-from cotile_proto import options
+from cotile._cli.tables import Table
+from cotile_proto import options, terminal
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.text import printable
-
-if TYPE_CHECKING:
-    from rich.table import Table
 
 Address = Annotated[
     str | None, typer.Option(help="unix:PATH or HOST:PORT. By default COTILE_ADDRESS, or the local daemon.")
@@ -28,7 +27,7 @@ Options = Annotated[
 
 
 def complain(text: str) -> None:
-    print("cotile: " + printable(text, keep="\n\t"), file=sys.stderr)
+    terminal.complain("cotile: " + printable(text, keep="\n\t"), "warning" if text.startswith("warning") else "error")
 
 
 def running(address: str | None) -> cotile.Client:
@@ -40,8 +39,10 @@ def pairs(flag: str, items: Iterable[str] | None) -> dict[str, str]:
     result: dict[str, str] = {}
     for item in items or ():
         key, equals, value = item.partition("=")
-        if not (key and equals) or key in result:
-            raise InvalidArgument(f"{flag} takes NAME=VALUE, each name once, not {item!r}")
+        if not (key and equals):
+            raise InvalidArgument(f"{flag}: {item!r} lacks a name and an equals sign")
+        if key in result:
+            raise InvalidArgument(f"{flag}: {key!r} is given twice")
         result[key] = value
     return result
 
@@ -58,29 +59,25 @@ def compile_options(given: Iterable[str] | None, bounds: Iterable[str] | None) -
     return result
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, fold: bool = True) -> "Table":
-    """A column whose heading ends in ">" is aligned right. No cell is read as markup.
-
-    A cell that does not fit takes more lines, or without `fold` is cut.
-    """
-    from rich.table import Table
-    from rich.text import Text
-
-    result = Table(box=None, pad_edge=False, header_style="bold")
-    for column in columns:
-        right = column.endswith(">")
-        result.add_column(column.rstrip(">"), justify="right" if right else "left", no_wrap=right)
-    for row in rows:
-        texts = [printable("-" if cell in (None, "") else str(cell)) for cell in row]
-        result.add_row(*(Text(text, overflow="fold" if fold else "ellipsis", no_wrap=not fold) for text in texts))
-    return result
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    return Table(columns, rows)
 
 
-def show(*parts: "str | Table") -> None:
-    from rich.console import Console
+def styled(text: str, **style: Any) -> str:
+    """Bold or coloured text, where standard output is a terminal that wants it."""
+    wanted = sys.stdout and sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return typer.style(text, **style) if wanted else text
 
-    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
-    with console.capture() as capture:
-        for part in parts:
-            console.print(printable(part) if isinstance(part, str) else part, soft_wrap=isinstance(part, str))
-    print("\n".join(line.rstrip() for line in capture.get().splitlines()))
+
+def render(parts: Iterable[str | Table], width: int) -> Iterator[str]:
+    for part in parts:
+        if isinstance(part, str):
+            yield from terminal.wrap(printable(part), width, "  ")
+        else:
+            headings, *rows = part.lay_out(width)
+            yield from (styled(line, bold=True) for line in headings)
+            yield from (line for row in rows for line in row)
+
+
+def show(*parts: str | Table) -> None:
+    print("\n".join(render(parts, terminal.width(sys.stdout))))

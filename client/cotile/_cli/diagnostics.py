@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from cotile_proto.hardware import accelerator_vendors
 from cotile_proto.paths import install_hint
 
 #: Level Zero's version in Intel's long-term-servicing stack. Some desktop builds have it too.
@@ -55,8 +56,9 @@ def hardware(root: Path, uid: int) -> Iterator[Diagnostic]:
     """The device files, as the daemon's user `uid` finds them, and the libraries that drive them."""
     nodes = sorted([*root.glob("dev/dri/renderD*"), *root.glob("dev/accel/accel*")])
     if not nodes and not _has_nvidia(root):
-        fix = "if there is one, load its kernel driver, or pass the device into this container"
-        yield Diagnostic("note", "hardware", "no GPU or NPU in /dev/dri, /dev/accel or /dev/nvidia*", fix)
+        fix = "load its kernel driver, or pass the device into this container" * bool(accelerator_vendors(root))
+        text = "no GPU or NPU in /dev/dri, /dev/accel or /dev/nvidia*" + ", though this host has one" * bool(fix)
+        yield Diagnostic("note", "hardware", text, fix)
     libraries = set()
     for node in nodes:
         yield _access(node, f"/{node.relative_to(root)}", uid)

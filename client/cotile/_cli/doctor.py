@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import pwd
+import sys
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -14,13 +15,18 @@ import typer
 import cotile
 from cotile._api.reports import plain
 from cotile._cli import diagnostics
-from cotile._cli.common import Address, Json, running, show
+from cotile._cli.common import Address, Json, running, styled
 from cotile._cli.diagnostics import Diagnostic
-from cotile_proto import __version__, paths
+from cotile_proto import __version__, paths, terminal
 from cotile_proto.text import printable
 from cotile_proto.v1.service_pb2 import DevicesRequest, Request
 
-_STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
+_STYLES: dict[str, dict[str, Any]] = {
+    "ok": {"fg": "green"},
+    "note": {"fg": "yellow"},
+    "problem": {"fg": "red", "bold": True},
+}
+_STARTED = {"systemd": "by systemd", "client": "by a client", "job": "for a batch job", "hand": "by hand"}
 
 
 def doctor(address: Address = None, as_json: Json = False) -> None:
@@ -36,7 +42,8 @@ def doctor(address: Address = None, as_json: Json = False) -> None:
     uid, runtimes, lts, local = os.geteuid(), [], False, True
     try:
         with running(address) as client:
-            status, devices = client.status(), plain(client._ask(Request(devices=DevicesRequest())).devices)
+            devices = plain(client._ask(Request(devices=DevicesRequest())).devices)
+            status = client.status()  # Once the daemon has looked for its devices.
             found += _of_daemon(client, status, devices)
             local, elsewhere, lts = client.address.startswith("unix:"), True, status["policy"]["lts"]
             runtimes = [version for device in devices["devices"] for version in device["runtime"].values()]
@@ -65,31 +72,43 @@ def doctor(address: Address = None, as_json: Json = False) -> None:
 
 def _of_daemon(client: cotile.Client, status: dict[str, Any], devices: dict[str, Any]) -> list[Diagnostic]:
     where = f"cotiled {status['version']} at {client.address}, pid {status['pid']}, by the {client.transport} transport"
-    found = [Diagnostic("ok", "daemon", where)]
+    found, advice = [Diagnostic("ok", "daemon", where)], status["advice"]
+    if started := _STARTED.get(advice["started_by"]):
+        found.append(Diagnostic("ok", "daemon", f"it was started {started}; its log is in {advice['log']}"))
     if status["version"] != __version__:
-        fix = "upgrade the older one, and restart the daemon"
+        fix = f"upgrade the older one; to restart the daemon, {advice['restart'] or 'stop it and start it again'}"
         found.append(
             Diagnostic("note", "versions", f"the daemon is {status['version']}, this client {__version__}", fix)
         )
-    found += [Diagnostic("problem", "daemon", warning) for warning in status["warnings"]]
+    # An older daemon's warnings have their remedies within them.
+    details = [(each["problem"], each["fix"]) for each in status["warning_details"]]
+    found += [Diagnostic("problem", "daemon", *each) for each in details or zip(status["warnings"])]
     for device in status["devices"]:
         if device["restarts"]:
             text = f"the worker for {device['name']} was replaced {device['restarts']} time(s)"
             found.append(Diagnostic("note", "daemon", text, 'see "a worker was lost" in the daemon\'s log'))
-    found.append(Diagnostic("ok", "devices", ", ".join(d["name"] for d in devices["devices"] if not d["virtual"])))
+    names = ", ".join(d["name"] for d in devices["devices"] if not d["virtual"])
+    found.append(Diagnostic("ok" if names else "problem", "devices", names or "the daemon has none that can run"))
+    welcome = client._link().welcome
+    kernels = any("kernels" in device["capabilities"] for device in devices["devices"])
+    if kernels and welcome.HasField("native_code") and not welcome.native_code:
+        fix = "an administrator can name this user, or a group of theirs, in the setting `native_code`"
+        if advice["started_by"] == "systemd":
+            fix += "; as installed, it names the group cotile-kernels"
+        found.append(
+            Diagnostic("note", "access", "this user may run models, but not kernels or compiled contexts", fix)
+        )
     return found + [Diagnostic("note", "devices", problem) for problem in devices["problems"]]
 
 
 def _print(found: list[Diagnostic]) -> None:
-    from rich.table import Table
-    from rich.text import Text
-
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(no_wrap=True)
-    grid.add_column(no_wrap=True)
-    grid.add_column(overflow="fold")
+    topics = max(len(finding.topic) for finding in found)
+    margin = " " * (len("problem") + topics + 4)
+    width = terminal.width(sys.stdout)
     for level, topic, text, fix in found:
-        grid.add_row(Text(level, _STYLES[level]), topic, Text(printable(text)))
-        if fix:
-            grid.add_row("", "", Text.assemble(("fix: ", "bold"), printable(fix)))
-    show(grid)
+        lines = terminal.wrap(margin + printable(text), width, margin)
+        lines[0] = f"{styled(level.ljust(7), **_STYLES[level])}  {topic.ljust(topics)}  {lines[0].lstrip()}"
+        if fix:  # A command stays on one line, so that it can be copied.
+            whole = fix.startswith("pip ")
+            lines += terminal.wrap(f"{margin}fix: {printable(fix)}", terminal.UNLIMITED if whole else width, margin)
+        print("\n".join(lines))

@@ -64,13 +64,13 @@ def _start_watcher() -> str | None:
 
 
 def execute(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The program, with its arguments.")],
     device: Device = None,
     batching: Annotated[bool, typer.Option("--batching", help="Let concurrent requests be batched.")] = False,
     bucket: Annotated[
         list[str] | None, typer.Option(metavar="NAME=1,4,16", help="Pad a dimension to these, where a model has it.")
     ] = None,
-    priority: Annotated[str | None, typer.Option(help="low, normal or high.")] = None,
+    priority: Annotated[str | None, typer.Option(metavar="low|normal|high", help="Its requests' priority.")] = None,
     address: Address = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail where a session would run in-process.")] = False,
     only: Annotated[

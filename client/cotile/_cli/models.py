@@ -18,10 +18,14 @@ _INPUTS = "FILE.npz, NAME=FILE.npy, or .npy files in the order of the model's in
 def run(
     model: Annotated[str, typer.Argument(help="A model's file, a compiled folder, or a model's name.")],
     inputs: Annotated[list[str] | None, typer.Argument(help=_INPUTS)] = None,
-    more: Annotated[list[str] | None, typer.Option("--input", "-i", help="The same, as an option.")] = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="A .npz or .npy file to write.")] = None,
+    more: Annotated[
+        list[str] | None, typer.Option("--input", "-i", metavar="[NAME=]FILE", help="The same, as an option.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="A .npz or .npy file to write.")
+    ] = None,
     only: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Compute only this output.")] = None,
-    timeout: Annotated[float | None, typer.Option(help="Give the run this many seconds.")] = None,
+    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="How long the run may take.")] = None,
     option: Options = None,
     device: Device = None,
     address: Address = None,
@@ -68,7 +72,7 @@ def load(
     show(f"{name or model.name} is loaded on {loaded.device}", table(("", "NAME", "TYPE", "SHAPE"), rows))
 
 
-def unload(name: str, address: Address = None) -> None:
+def unload(name: Annotated[str, typer.Argument(help="A name from `cotile status`.")], address: Address = None) -> None:
     """Remove a model's name. Clients that hold the model keep it."""
     with running(address) as client:
         client.unload(name)

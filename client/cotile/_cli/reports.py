@@ -2,16 +2,14 @@
 
 import json
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cotile
 from cotile._api.reports import plain
 from cotile._cli.common import Address, Json, complain, running, show, table
+from cotile._cli.tables import Table
 from cotile_proto.text import format_size
 from cotile_proto.v1.service_pb2 import DevicesRequest, Request
-
-if TYPE_CHECKING:
-    from rich.table import Table
 
 
 def describe_policy(policy: dict[str, bool]) -> str:
@@ -93,6 +91,7 @@ def status(address: Address = None, as_json: Json = False) -> None:
     for columns, rows in sections.items():
         if rows:
             show("", table(columns, rows))
+    print(end="", flush=True)  # The warnings come last, also in a file that takes both streams.
     for warning in now["warnings"]:
         complain(f"warning: {warning}")
 
@@ -109,7 +108,7 @@ def devices(address: Address = None, as_json: Json = False) -> None:
         complain(problem)
 
 
-def describe_devices(found: list[dict[str, Any]]) -> "list[str | Table]":
+def describe_devices(found: list[dict[str, Any]]) -> list[str | Table]:
     """A row for each device, and below them the details. Devices with the same details share a line."""
     sized = any("memory_bytes" in d["limits"] for d in found)
     columns = ["DEVICE", "TYPE", "USE", *["MEMORY>"] * sized, "TARGET", "DESCRIPTION"]

@@ -10,17 +10,16 @@ import time
 import tty
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import cotile
-from cotile._cli.common import Address, running, show, table
+from cotile._cli.common import Address, render, running, styled
 from cotile._cli.reports import describe_memory, describe_policy, format_duration, model_name
-from cotile_proto.text import format_size, printable
-
-if TYPE_CHECKING:
-    from rich.table import Table
+from cotile._cli.tables import Table
+from cotile_proto import terminal
+from cotile_proto.text import format_size
 
 Report = dict[str, Any]
 
@@ -28,7 +27,9 @@ _RATES = ("QUEUED>", "REQ/S>", "BUSY>", "MEAN>")
 
 
 def top(
-    interval: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds between updates.")] = 1.0,
+    interval: Annotated[
+        float, typer.Option(min=0.1, max=3600, metavar="SECONDS", help="The time between updates.")
+    ] = 1.0,
     once: Annotated[bool, typer.Option("--once", help="Print one interval and exit, as in a pipe.")] = False,
     address: Address = None,
 ) -> None:
@@ -37,14 +38,13 @@ def top(
         before = client.status()
         if once or not sys.stdout.isatty():
             time.sleep(interval)
-            show(*frame(before, client.status()))
+            print("\n".join(frame(before, client.status(), width=terminal.width(sys.stdout))))
         else:
             with suppress(KeyboardInterrupt):
                 _watch(client, before, interval)
 
 
 def _watch(client: cotile.Client, before: Report, interval: float) -> None:
-    from rich.console import Group
     from rich.live import Live
     from rich.text import Text
 
@@ -52,11 +52,10 @@ def _watch(client: cotile.Client, before: Report, interval: float) -> None:
         while True:
             try:
                 now = client.status()
-                parts, before = frame(before, now, live.console.height), now
+                lines, before = frame(before, now, live.console.height, live.console.width), now
             except cotile.Unavailable as error:
-                parts = ["waiting for the daemon", str(error)]
-            lines = (Text(printable(p), no_wrap=True, overflow="ellipsis") if isinstance(p, str) else p for p in parts)
-            live.update(Group(*lines), refresh=True)
+                lines = list(render(["waiting for the daemon", str(error)], live.console.width))
+            live.update(Text.from_ansi("\n".join(lines)), refresh=True)
             if quits(interval):
                 return
 
@@ -76,7 +75,7 @@ def _keys() -> Iterator[Callable[[float], bool]]:
             termios.tcsetattr(0, termios.TCSADRAIN, mode)
 
 
-def frame(before: Report, now: Report, height: int = 1 << 30) -> "list[str | Table]":
+def frame(before: Report, now: Report, height: int = terminal.UNLIMITED, width: int = 80) -> list[str]:
     """Renders one screen, with as many clients and models as fit, the busiest first."""
     seconds = now["uptime_seconds"] - before["uptime_seconds"]
     if seconds <= 0 or before["pid"] != now["pid"]:
@@ -93,11 +92,11 @@ def frame(before: Report, now: Report, height: int = 1 << 30) -> "list[str | Tab
         return entry["usage"]["queued"], f"{count / seconds:.0f}", f"{busy:.0%}", format_duration(mean)
 
     devices = [
-        (d["name"], d["worker_pid"], *rates(d, change), _p99(change["histogram"]), _handle(d), d["restarts"])
+        (d["name"], d["worker_pid"], *rates(d, change), _p99(change["histogram"]), _memory(d), d["restarts"])
         for d, change in changes("devices", "name")
     ]
     clients = [
-        (c["name"], c["pid"], c["device"], *rates(c, change), _handle(c), c["usage"]["failures"])
+        (c["name"], c["pid"], c["device"], *rates(c, change), _memory(c), c["usage"]["failures"])
         for c, change in changes("clients", "id")
     ]
     models = [
@@ -111,21 +110,29 @@ def frame(before: Report, now: Report, height: int = 1 << 30) -> "list[str | Tab
         f"clients {len(clients)}, models {len(models)}, compiling {now['totals']['compiling']}; "
         f"{format_size(memory['resident_bytes'])} resident, {format_size(memory['allocated_bytes'])} in buffers",
         *(line for d, change in changes("devices", "name") for line in describe_memory(d, change, seconds)),
-        *(f"warning: {warning}" for warning in now["warnings"]),
+        *(f"warning: {warning}" for warning in now["warnings"][:1]),
+        *["and more: see `cotile status`"] * (len(now["warnings"]) > 1),
         "",
     ]
-    room = height - len(parts) - len(devices) - 5
-    parts.append(table(("DEVICE", "WORKER>", *_RATES, "P99>", "MEMORY>", "RESTARTS>"), devices, fold=False))
-    for_clients = max(room // 2, room - len(models))
-    for columns, rows, most in (
-        (("CLIENT", "PID>", "DEVICE", *_RATES, "MEMORY>", "FAILED>"), clients, for_clients),
-        (("MODEL", "DEVICE", "CLIENTS>", *_RATES, "FAILED>"), models, room - min(for_clients, len(clients))),
-    ):
-        shown = rows if len(rows) <= most else rows[: max(most - 1, 0)]
-        parts += ["", table(columns, [(_short(row[0]), *row[1:]) for row in shown], fold=False)]
-        if len(shown) < len(rows):
-            parts.append(f"and {len(rows) - len(shown)} more")
-    return parts
+    parts.append(Table(("DEVICE", "WORKER>", *_RATES, "P99>", "MEMORY>", "RESTARTS>"), devices))
+    lines = list(render(parts, width))
+    client_rows = Table(("CLIENT", "PID>", "DEVICE", *_RATES, "MEMORY>", "FAILED>"), clients).lay_out(width)
+    model_rows = Table(("MODEL", "DEVICE", "CLIENTS>", *_RATES, "FAILED>"), models).lay_out(width)
+    room = height - len(lines)
+    lines += _fitted(client_rows, max(room // 2, room - len(_fitted(model_rows, room, width))), width)
+    return lines + _fitted(model_rows, height - len(lines), width)
+
+
+def _fitted(table: list[list[str]], room: int, width: int) -> list[str]:
+    """An empty line, the headings, and as many of the rows as fit in `room` lines."""
+    headings, *rows = table
+    lines = ["", *(styled(line, bold=True) for line in headings)]
+    heights = [sum(math.ceil(len(line) / width) or 1 for line in row) for row in rows]
+    count = len(rows)
+    if len(lines) + sum(heights) > room:
+        count = sum(len(lines) + height < room for height in itertools.accumulate(heights))
+    lines += [line for row in rows[:count] for line in row]
+    return lines + [f"and {len(rows) - count} more"] * (count < len(rows))
 
 
 def _since(before: Report | None, now: Report) -> Report:
@@ -146,11 +153,5 @@ def _p99(histogram: list[int]) -> str | None:
     return f"<{format_duration(2**bucket / 1e6)}"
 
 
-def _handle(entry: Report) -> str:
+def _memory(entry: Report) -> str:
     return format_size(entry["memory"]["allocated_bytes"] + entry["memory"]["shared_bytes"])
-
-
-def _short(name: object) -> str:
-    """Cuts a long name, so that it does not squeeze the other columns out."""
-    text = printable(str(name))
-    return text if len(text) <= 20 else text[:17] + "..."

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
+from cotile_proto.hardware import AMD, INTEL, NVIDIA
 from cotile_proto.v1.model_pb2 import CompileOptions, Device, Signature
 from cotiled.drivers.common.reference import ort
 from cotiled.drivers.ort import allowed
@@ -33,6 +34,8 @@ class Provider:
     exclusive = False
     #: The module in drivers/ort with its `DRIVER`, if it gives buffers in device memory.
     driver = ""
+    #: The PCI vendors of its hardware. On a host with none of that, it is no problem that it has no device.
+    vendors: tuple[int, ...] = (AMD, INTEL, NVIDIA)
 
     def __init__(self, name: str = CPU) -> None:
         self.name = name

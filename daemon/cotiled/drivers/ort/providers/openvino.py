@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from cotile_proto.errors import InvalidArgument, Unsupported
+from cotile_proto.hardware import INTEL
 from cotile_proto.text import parse_bool
 from cotile_proto.v1.model_pb2 import CompileOptions, Device, Port, Range, Signature
 from cotiled import host
@@ -41,6 +42,7 @@ class OpenVino(Plugin):
     )
     compiles = has_virtual = True
     companions = "libopenvino*"
+    vendors = (INTEL,)
     # It does better with the graph as it was exported.
     optimization = CompileOptions.DISABLE
 

@@ -16,6 +16,7 @@ _aimed_by: set[str] = set()
 
 
 class Qnn(Plugin):
+    vendors = ()
     allows = MappingProxyType(
         {
             "backend_type": choice("htp"),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cotile_proto.errors import Unsupported
+from cotile_proto.hardware import NVIDIA, accelerator_vendors
 from cotiled.drivers.ort.providers.cuda import api
 
 _COMPUTE_MODE, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 20, 75, 76
@@ -45,6 +46,8 @@ def gpus() -> list[Gpu]:
         if count := api.get(c_int, "cuDeviceGetCount"):
             return list(map(_gpu, range(count)))
     except OSError as error:
+        if NVIDIA not in accelerator_vendors():
+            raise Unsupported("this host has no NVIDIA GPU") from None
         raise Unsupported(f"NVIDIA's driver is not installed, or not passed into this container: {error}") from None
     except api.CudaError as error:
         if error.code != api.NO_DEVICE:
