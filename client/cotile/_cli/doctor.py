@@ -74,7 +74,7 @@ def _of_daemon(client: cotile.Client, status: dict[str, Any], devices: dict[str,
     where = f"cotiled {status['version']} at {client.address}, pid {status['pid']}, by the {client.transport} transport"
     found, advice = [Diagnostic("ok", "daemon", where)], status["advice"]
     if started := _STARTED.get(advice["started_by"]):
-        found.append(Diagnostic("ok", "daemon", f"it was started {started}; its log is in {advice['log']}"))
+        found.append(Diagnostic("ok", "log", f"the daemon was started {started}; its log is in {advice['log']}"))
     if status["version"] != __version__:
         fix = f"upgrade the older one; to restart the daemon, {advice['restart'] or 'stop it and start it again'}"
         found.append(

@@ -22,7 +22,7 @@ def _syntax(parameter: Any) -> str:
     """Such as `-o, --output DIR`, or `[INPUTS]...`."""
     if parameter.param_type_name == "argument":
         name: str = (parameter.metavar or parameter.name.upper()).removesuffix("...")
-        return (name if parameter.required else f"[{name}]") + "..." * (parameter.nargs != 1)
+        return (name if parameter.required else f"[{name}]") + ("" if parameter.nargs == 1 else "...")
     flags = sorted([*parameter.opts, *parameter.secondary_opts], key=len)
     value = "" if parameter.is_flag else " " + (parameter.metavar or flags[-1].lstrip("-").upper())
     return ", ".join(flags) + value
@@ -97,7 +97,8 @@ class _Plain:
             with quiet_if_pipe_closes():
                 yield
         except InvalidArgument as error:
-            if (option := _option_at_fault(self, str(error))) and not option.is_flag:
+            # A flag further on in such a message is a remedy, not the cause.
+            if (option := _option_at_fault(self, str(error).partition(" ")[0] + " ")) and not option.is_flag:
                 error.args = (f"{error}\nusage: {_syntax(option)}  ({_meaning(option)})",)
             raise
         except Exception as error:
