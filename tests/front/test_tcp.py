@@ -15,11 +15,11 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from tritonclient.utils import InferenceServerException
 
 import cotile
-from tests import models
+from tests import certificates, models
+from tests.certificates import TOKEN
 from tests.conftest import internal_errors
 from tests.daemon import Daemon, until
 
-TOKEN = "a-token-of-some-length"
 X = np.arange(3, dtype=np.float32)
 
 
@@ -33,19 +33,7 @@ def infer(server, **options):
 
 @pytest.fixture(scope="module")
 def keys(tmp_path_factory):
-    """An authority with a server and a client certificate, and a stranger that signs its own."""
-    folder = tmp_path_factory.mktemp("keys")
-    for name in ("ca", "stranger", "server", "client"):
-        command = f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -days 2"
-        command += f" -keyout {name}.key -out {name}.pem -addext subjectAltName=IP:127.0.0.1"
-        if name in ("server", "client"):
-            command += " -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE"
-        try:
-            subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-        except FileNotFoundError:
-            pytest.skip("openssl is not installed")
-    (folder / "token").write_text(TOKEN + "\n")
-    return folder
+    return certificates.make(tmp_path_factory.mktemp("keys"))
 
 
 def tls(keys):

@@ -11,6 +11,7 @@ import pwd
 import re
 import tomllib
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -240,6 +241,8 @@ def consistent(settings: Settings) -> Settings:
                 f"{name}: {address} is beyond loopback, which needs TLS (tls_cert and tls_key) "
                 "and either token_file or tls_client_ca"
             )
+    if settings.http_listen and not find_spec("aiohttp"):
+        raise InvalidArgument(f"http_listen: aiohttp is not installed; run: {paths.install_hint('http')}")
     if settings.token_file:
         read_token(settings.token_file)
     return settings

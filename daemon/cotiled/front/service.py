@@ -20,8 +20,9 @@ from cotile_proto.ipc import descriptors
 from cotile_proto.v1.service_pb2 import Reply
 from cotiled.config.settings import LiveSettings, Settings
 from cotiled.front.advice import advice
+from cotiled.front.kserve.adapter import Adapter
 from cotiled.front.kserve.descriptions import Descriptions
-from cotiled.front.kserve.service import InferenceService
+from cotiled.front.kserve.grpc import InferenceService
 from cotiled.front.kserve.sessions import Callers
 from cotiled.front.lifecycle import Lifecycle
 from cotiled.front.models.analyses import Analyses
@@ -124,13 +125,14 @@ class Service:
         reloader.on_applied = self._auth.read_token
         callers = Callers(settings, sessions, placement, registry)
         descriptions = Descriptions(lifecycle, registry, instances.quarantine)
-        self._grpc = GrpcServer(
-            first,
-            [
-                CotileService(settings, self._auth, sessions, self._handlers),
-                InferenceService(settings, lifecycle, self._auth, callers, descriptions),
-            ],
-        )
+        self._adapter = adapter = Adapter(settings, lifecycle, callers, descriptions)
+        own = CotileService(settings, self._auth, sessions, self._handlers)
+        self._grpc = GrpcServer(first, [own, InferenceService(self._auth, adapter)])
+        self._http = None
+        if first.http_listen:
+            from cotiled.front.kserve.http.server import HttpServer
+
+            self._http = HttpServer(settings, self._auth, adapter)
 
     async def run(self, files: SocketFiles) -> None:
         settings, loop = self._settings.now, asyncio.get_running_loop()
@@ -152,6 +154,8 @@ class Service:
         loop.add_signal_handler(signal.SIGHUP, lambda: spawn(self._reload()))
         direct = DirectServer(self._sessions, self._handlers, settings.max_message)
         listeners = Listeners(files, direct, self._grpc, self._warnings)
+        if self._http:
+            await self._http.listen()
         await listeners.start()
         notify("READY=1", "STATUS=Serving")
         policies = {"lts": settings.lts, "sync_each_submission": settings.sync_each_submission}
@@ -229,7 +233,8 @@ class Service:
         jobs = list(self._jobs.processes)
         for job in jobs:
             job.kill()
-        await grpc.end_streams()
+        await asyncio.gather(grpc.end_streams(), *([self._http.stop()] if self._http else []))
+        self._adapter.converters.close()
         await asyncio.wait([stopped, *(job.ended for job in jobs)], timeout=1)
         for session in self._sessions.all():  # A direct client may see this socket end before it reads its worker's.
             session.handles.notify(Reply(failure=to_failure(Unavailable(STOPPED))))

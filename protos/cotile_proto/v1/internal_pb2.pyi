@@ -14,6 +14,7 @@ from cotile_proto.v1 import values_pb2 as _values_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -54,6 +55,7 @@ class Command(_message.Message):
     BUILD_FIELD_NUMBER: _builtins.int
     ANALYSE_FIELD_NUMBER: _builtins.int
     WRITE_VARIANT_FIELD_NUMBER: _builtins.int
+    CONVERT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     settings: _builtins.str
     """The daemon's settings, as JSON. They come with the first command, and whenever they change."""
@@ -111,6 +113,10 @@ class Command(_message.Message):
     def analyse(self) -> Global___Analyse: ...
     @_builtins.property
     def write_variant(self) -> Global___WriteVariant: ...
+    @_builtins.property
+    def convert(self) -> Global___Convert:
+        """To a converter."""
+
     def __init__(
         self,
         *,
@@ -137,12 +143,13 @@ class Command(_message.Message):
         build: Global___BuildProgram | None = ...,
         analyse: Global___Analyse | None = ...,
         write_variant: Global___WriteVariant | None = ...,
+        convert: Global___Convert | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "analyse", b"analyse", "build", b"build", "compile", b"compile", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "ending", b"ending", "inspect", b"inspect", "journal", b"journal", "kind", b"kind", "load", b"load", "open", b"open", "pause", b"pause", "resume", b"resume", "room_made", b"room_made", "set_handle", b"set_handle", "set_signature", b"set_signature", "traced", b"traced", "unload", b"unload", "write_variant", b"write_variant"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "analyse", b"analyse", "build", b"build", "compile", b"compile", "convert", b"convert", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "ending", b"ending", "inspect", b"inspect", "journal", b"journal", "kind", b"kind", "load", b"load", "open", b"open", "pause", b"pause", "resume", b"resume", "room_made", b"room_made", "set_handle", b"set_handle", "set_signature", b"set_signature", "traced", b"traced", "unload", b"unload", "write_variant", b"write_variant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "analyse", b"analyse", "background", b"background", "build", b"build", "compile", b"compile", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "ending", b"ending", "id", b"id", "inspect", b"inspect", "journal", b"journal", "kind", b"kind", "load", b"load", "open", b"open", "pause", b"pause", "resume", b"resume", "room_made", b"room_made", "set_handle", b"set_handle", "set_signature", b"set_signature", "settings", b"settings", "traced", b"traced", "unload", b"unload", "write_variant", b"write_variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "analyse", b"analyse", "background", b"background", "build", b"build", "compile", b"compile", "convert", b"convert", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "ending", b"ending", "id", b"id", "inspect", b"inspect", "journal", b"journal", "kind", b"kind", "load", b"load", "open", b"open", "pause", b"pause", "resume", b"resume", "room_made", b"room_made", "set_handle", b"set_handle", "set_signature", b"set_signature", "settings", b"settings", "traced", b"traced", "unload", b"unload", "write_variant", b"write_variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "admit", "load", "set_handle", "unload", "dismiss", "drain", "set_signature", "room_made", "pause", "resume", "journal", "traced", "ending", "discover", "inspect", "compile", "build", "analyse", "write_variant"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "admit", "load", "set_handle", "unload", "dismiss", "drain", "set_signature", "room_made", "pause", "resume", "journal", "traced", "ending", "discover", "inspect", "compile", "build", "analyse", "write_variant", "convert"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -795,6 +802,50 @@ class WriteVariant(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WriteVariant: _TypeAlias = WriteVariant  # noqa: Y015
+
+@_typing.final
+class Convert(_message.Message):
+    """The command carries a file with a message of the Open Inference Protocol, which the result replaces."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Kind:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Convert._Kind.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        PROTOBUF_REQUEST: Convert._Kind.ValueType  # 0
+        """Both of these give a ModelInferRequest with raw contents."""
+        JSON_REQUEST: Convert._Kind.ValueType  # 1
+        RESPONSE: Convert._Kind.ValueType  # 2
+        """Gives the JSON of a ModelInferResponse."""
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    PROTOBUF_REQUEST: Convert.Kind.ValueType  # 0
+    """Both of these give a ModelInferRequest with raw contents."""
+    JSON_REQUEST: Convert.Kind.ValueType  # 1
+    RESPONSE: Convert.Kind.ValueType  # 2
+    """Gives the JSON of a ModelInferResponse."""
+
+    KIND_FIELD_NUMBER: _builtins.int
+    JSON_BYTES_FIELD_NUMBER: _builtins.int
+    kind: Global___Convert.Kind.ValueType
+    json_bytes: _builtins.int
+    """How much of a JSON request is JSON. The rest is binary data."""
+    def __init__(
+        self,
+        *,
+        kind: Global___Convert.Kind.ValueType = ...,
+        json_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["json_bytes", b"json_bytes", "kind", b"kind"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Convert: _TypeAlias = Convert  # noqa: Y015
 
 @_typing.final
 class BuildProgram(_message.Message):

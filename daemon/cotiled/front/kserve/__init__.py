@@ -1,1 +1,1 @@
-"""The Open Inference Protocol (KServe v2 over gRPC), as an adapter on the front's named models."""
+"""The Open Inference Protocol (KServe v2) over gRPC and HTTP, as an adapter on the front's named models."""

@@ -6,24 +6,20 @@ import itertools
 import mmap
 import os
 import socket
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, partial
-from typing import Any, TypeVar
+from contextlib import nullcontext, suppress
+from functools import cache
+from io import FileIO
 
 from cotile_proto.errors import DeviceLost, Error, from_failure
-from cotile_proto.ipc import packets
+from cotile_proto.ipc import descriptors, packets
 from cotile_proto.v1.service_pb2 import Cancel, Reply, Request
 from cotile_proto.v1.tile_pb2 import MapArena, OpenLane, UnmapArena
 from cotiled.config.settings import Settings
+from cotiled.front.kserve import copying
 from cotiled.front.kserve.lane import Arena, Lane, input_bytes, suits_a_lane
-from cotiled.front.kserve.tensors import Inference
+from cotiled.front.kserve.tensors import Answer, Inference, TooLarge
 from cotiled.front.server.relay import LOST, Relay
 from cotiled.front.tasks import spawn
-
-T = TypeVar("T")
-#: Makes a result of a successful reply and its descriptor, which it may use but not keep.
-Reader = Callable[[Reply, int | None], T]
 
 _MOST_LANES = 16
 _SMALLEST_ARENA, _LARGEST_ARENA = 128 << 10, 32 << 20
@@ -42,10 +38,26 @@ def _keep_heap() -> None:
         set_option(trim_threshold, 64 << 20)
 
 
-def _outcome(read: Reader[T], reply: Reply, fd: int | None) -> T:
+def _check(reply: Reply) -> None:
     if reply.HasField("failure"):
         raise from_failure(reply.failure)
-    return read(reply, fd)
+
+
+async def _collect(reply: Reply, payload: int | None, lane: Lane | None, limit: int) -> Answer:
+    """Copies a reply's outputs from wherever they lie."""
+    _check(reply)
+
+    def from_payload(offset: int, size: int) -> bytes:
+        assert payload is not None
+        return os.pread(payload, size, offset)
+
+    copier, total, raw = copying.Copier(), 0, []
+    for value in reply.outputs.values:
+        region, inline = value.tensor.region, value.tensor.raw
+        TooLarge.check("the outputs take", total := total + region.size + len(inline), limit)
+        read = lane.read if lane and region.arena else from_payload
+        raw.append(await copier.read(read, region.offset, region.size) if region.size else [inline])
+    return Answer(reply, raw)
 
 
 class WorkerConnection:
@@ -57,7 +69,7 @@ class WorkerConnection:
         self._relay.ended.add_done_callback(lambda _: self.close())
         self._credits = asyncio.Semaphore(credits)
         self._ids = itertools.count(1)
-        self._waiting: dict[int, tuple[asyncio.Future[Any], Reader[Any]]] = {}
+        self._waiting: dict[int, asyncio.Future[tuple[Reply, FileIO | None]]] = {}
         self._idle: list[Lane] = []
         #: How many more lanes may be opened. One that the worker refused is not asked for again.
         self._lanes_left = min(_MOST_LANES, credits)
@@ -66,20 +78,34 @@ class WorkerConnection:
         self._arena_size = _SMALLEST_ARENA
         #: All lanes together leave three quarters of the caller's memory to the requests that suit none.
         self._largest_arena = min(_LARGEST_ARENA, settings.max_client_memory // (4 * _MOST_LANES))
+        self._max_message = settings.max_message
         self.open = True
 
-    async def run(self, inference: Inference, read: Reader[T]) -> T:
+    async def run(self, inference: Inference) -> Answer:
         """Waits for a credit, and runs. Cancelling this cancels the run."""
         await self._credits.acquire()
         if self.open and suits_a_lane(inference) and self._make_room(input_bytes(inference)):
             while self._idle and len(self._idle[-1].arena.memory) < self._arena_size:
                 self._discard(self._idle.pop())
             if self._idle:
-                return await self._run_on(self._idle.pop(), inference, read)
+                return await self._run_on(self._idle.pop(), inference)
             if self._lanes_left and (not self._opening or self._opening.done()):
                 self._opening = spawn(self._open_lane())  # For later runs. This one does not wait for it.
-        payload = partial(packets.sealed, inference.size, inference.parts) if inference.parts else None
-        return await self._ask(inference.request, payload, read)
+        return await self._run_relayed(inference)
+
+    async def _run_relayed(self, inference: Inference) -> Answer:
+        inputs = None
+        try:
+            if inference.parts:
+                inputs = await copying.to_file(inference.parts)
+                packets.seal(inputs.fileno())
+        except BaseException:
+            self._credits.release()
+            raise
+        with inputs or nullcontext():
+            reply, outputs = await self._ask(inference.request, inputs)
+        with outputs or nullcontext():
+            return await _collect(reply, outputs.fileno() if outputs else None, None, self._max_message)
 
     def _make_room(self, size: int) -> bool:
         """Makes later arenas hold this many bytes, if they may. Returns whether they do."""
@@ -88,7 +114,7 @@ class WorkerConnection:
             _keep_heap()
         return size <= self._arena_size
 
-    async def _run_on(self, lane: Lane, inference: Inference, read: Reader[T]) -> T:
+    async def _run_on(self, lane: Lane, inference: Inference) -> Answer:
         try:
             reply, payload = await lane.run(inference)
         except BaseException as error:
@@ -98,30 +124,25 @@ class WorkerConnection:
             raise
         finally:
             self._credits.release()
-        self._keep(lane)
         try:
             if payload is not None:  # Some outputs did not fit, or are strings.
                 self._make_room(input_bytes(inference) + reply.ByteSize() + os.fstat(payload).st_size)
-            return _outcome(read, reply, payload)
+            return await _collect(reply, payload, lane, self._max_message)
         finally:
+            self._keep(lane)
             packets.close(payload)
 
     async def _open_lane(self) -> None:
         self._lanes_left -= 1
-        arena, memfd = next(self._ids), packets.sealed(self._arena_size)
-
-        def adopt(_: Reply, fd: int | None) -> None:
-            assert fd is not None
-            self._keep(Lane(packets.adopt(os.dup(fd)), Arena(arena, mmap.mmap(memfd, 0))))
-
-        try:
-            with suppress(Error):
-                await self._credits.acquire()
-                await self._ask(Request(map_arena=MapArena(arena=arena)), partial(os.dup, memfd), lambda *_: None)
-                await self._credits.acquire()
-                await self._ask(Request(open_lane=OpenLane()), None, adopt)
-        finally:
-            os.close(memfd)
+        arena = next(self._ids)
+        with suppress(Error), FileIO(packets.sealed(self._arena_size)) as memory:
+            await self._credits.acquire()
+            await self._ask(Request(map_arena=MapArena(arena=arena)), memory)
+            await self._credits.acquire()
+            _, sock = await self._ask(Request(open_lane=OpenLane()), None)
+            assert sock
+            with sock:
+                self._keep(Lane(packets.adopt(os.dup(sock.fileno())), Arena(arena, mmap.mmap(memory.fileno(), 0))))
 
     def tidy(self) -> None:
         """Closes the idle lanes whose large arenas have been mostly unused since the last time."""
@@ -146,25 +167,21 @@ class WorkerConnection:
         else:
             lane.close()
 
-    async def _ask(self, request: Request, make_payload: Callable[[], int] | None, read: Reader[T]) -> T:
+    async def _ask(self, request: Request, payload: FileIO | None) -> tuple[Reply, FileIO | None]:
         """Sends a request. It keeps the caller's credit until the worker has answered, even if the caller has left."""
         number = request.id = next(self._ids)
-        answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._waiting[number] = answer, read
-        payload = None
+        answer: asyncio.Future[tuple[Reply, FileIO | None]] = asyncio.get_running_loop().create_future()
+        self._waiting[number] = answer
         try:
             if not self.open:
                 raise DeviceLost(LOST)
-            payload = make_payload() if make_payload else None
-            await self._relay.send(request.SerializeToString(), payload)
+            await self._relay.send(request.SerializeToString(), payload.fileno() if payload else None)
         except BaseException:  # A packet goes whole or not at all, so the worker knows nothing of it.
             if not answer.cancel():
                 answer.exception()
             if self._waiting.pop(number, None):
                 self._credits.release()
             raise
-        finally:
-            packets.close(payload)
         try:
             return await answer
         except asyncio.CancelledError:
@@ -177,12 +194,13 @@ class WorkerConnection:
 
     async def _deliver(self, message: bytes, fd: int | None) -> None:
         reply = Reply.FromString(message)
-        if waiting := self._waiting.pop(reply.id, None):
+        if answer := self._waiting.pop(reply.id, None):
             self._credits.release()
-            answer, read = waiting
             if not answer.done():
                 try:
-                    answer.set_result(_outcome(read, reply, fd))
+                    _check(reply)
+                    with descriptors.explained():  # A file closes itself if its caller is cancelled meanwhile.
+                        answer.set_result((reply, None if fd is None else FileIO(os.dup(fd))))
                 except Exception as error:
                     answer.set_exception(error)
 
@@ -193,7 +211,7 @@ class WorkerConnection:
         while self._idle:
             self._idle.pop().close()
         while self._waiting:
-            answer, _ = self._waiting.popitem()[1]
+            answer = self._waiting.popitem()[1]
             self._credits.release()
             if not answer.done():
                 answer.set_exception(DeviceLost(LOST))

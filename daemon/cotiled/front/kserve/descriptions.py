@@ -5,11 +5,25 @@ from cotile_proto.errors import NotFound
 from cotile_proto.tensors import dtypes
 from cotile_proto.v1 import inference_pb2 as pb
 from cotile_proto.v1.model_pb2 import Port, Signature
-from cotiled.front.kserve.tensors import NAMES, VERSION
+from cotiled.front.kserve.statistics import Statistics
+from cotiled.front.kserve.tensors import NAMES, NO_SHARED_MEMORY, VERSION
 from cotiled.front.lifecycle import Lifecycle
 from cotiled.front.models.quarantine import Quarantine
 from cotiled.front.models.registry import NamedModel, Registry
 
+#: Probes carry no token, and these tell no more than the health service does.
+OPEN_TO_ALL = ("ServerLive", "ServerReady")
+#: Triton's calls that cotile does not have, and why.
+REFUSED = {
+    "RepositoryModelLoad": "the daemon opens no path for a client; use `cotile load FILE --name NAME`, or the SDK",
+    "RepositoryModelUnload": "use `cotile unload NAME`, or the SDK's client.unload",
+    "TraceSetting": "use `cotile trace`, or the daemon's setting slow_request",
+    "LogSettings": "change log_level in the daemon's configuration, and reload it",
+} | {
+    f"{kind}SharedMemory{deed}": NO_SHARED_MEMORY
+    for kind in ("System", "Cuda")
+    for deed in ("Status", "Register", "Unregister")
+}
 _PLATFORM = "onnxruntime_onnx"
 
 
@@ -33,8 +47,7 @@ class Descriptions:
 
     def __init__(self, lifecycle: Lifecycle, registry: Registry, quarantine: Quarantine) -> None:
         self._lifecycle, self._registry, self._quarantine = lifecycle, registry, quarantine
-        #: For each name: successes and their nanoseconds, failures and theirs, and the time of the latest.
-        self._counts: dict[str, list[int]] = {}
+        self.statistics = Statistics(registry)
 
     async def named(self, name: str, version: str) -> NamedModel:
         named = await self._registry.get(name)
@@ -44,14 +57,6 @@ class Descriptions:
 
     async def models_arrived(self) -> None:
         await self._registry.arrived()
-
-    def count(self, name: str, failed: bool, nanoseconds: int, now: float) -> None:
-        if not (counts := self._counts.get(name)):
-            self._counts = {known: kept for known, kept in self._counts.items() if known in self._registry.all}
-            counts = self._counts[name] = [0] * 5
-        counts[2 * failed] += 1
-        counts[2 * failed + 1] += nanoseconds
-        counts[4] = int(now * 1000)
 
     async def _signature(self, name: str, version: str) -> tuple[NamedModel, Signature]:
         named = await self.named(name, version)
@@ -79,7 +84,7 @@ class Descriptions:
         return pb.ModelReadyResponse(ready=request.version in ("", VERSION) and self._state(request.name)[0] == "READY")
 
     async def ServerMetadata(self, _: pb.ServerMetadataRequest) -> pb.ServerMetadataResponse:
-        extensions = ["model_configuration", "schedule_policy", "statistics"]
+        extensions = ["binary_tensor_data", "model_configuration", "schedule_policy", "statistics"]
         return pb.ServerMetadataResponse(name="cotile", version=__version__, extensions=extensions)
 
     async def ModelMetadata(self, request: pb.ModelMetadataRequest) -> pb.ModelMetadataResponse:
@@ -103,13 +108,8 @@ class Descriptions:
     async def ModelStatistics(self, request: pb.ModelStatisticsRequest) -> pb.ModelStatisticsResponse:
         if request.name:
             await self.named(request.name, request.version)
-        response = pb.ModelStatisticsResponse()
-        for name in [request.name] if request.name else sorted(self._registry.all):
-            entry = response.model_stats.add(name=name, version=VERSION)
-            good, bad = entry.inference_stats.success, entry.inference_stats.fail
-            good.count, good.ns, bad.count, bad.ns, entry.last_inference = self._counts.get(name, [0] * 5)
-            entry.inference_count = entry.execution_count = good.count
-        return response
+        names = [request.name] if request.name else sorted(self._registry.all)
+        return pb.ModelStatisticsResponse(model_stats=map(self.statistics.of, names))
 
     async def RepositoryIndex(self, request: pb.RepositoryIndexRequest) -> pb.RepositoryIndexResponse:
         names, response = self._registry, pb.RepositoryIndexResponse()

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from cotile_proto.errors import DeviceLost, Error
 from cotile_proto.ipc import packets
 from cotile_proto.v1.service_pb2 import Reply, Request
+from cotiled.front.kserve.copying import Copier
 from cotiled.front.kserve.tensors import Inference
 from cotiled.front.server.relay import LOST
 
@@ -46,6 +47,8 @@ class Lane:
 
     async def run(self, inference: Inference) -> tuple[Reply, int | None]:
         """Returns the reply and its payload. If this raises, the caller must close the lane, which cancels the run."""
+        if inference.parts:
+            await Copier().write(self._write, inference.parts)
         try:
             packets.send(self._socket, self._lay_out(inference).SerializeToString(), None, packets.NO_WAIT)
         except OSError:
@@ -55,18 +58,20 @@ class Lane:
         answer, self._reply = self._reply, None
         if not answer:
             raise DeviceLost(LOST)
-        reply, end = Reply.FromString(answer[0]), input_bytes(inference)
-        for value in reply.outputs.values:
-            if (region := value.tensor.region).arena:
-                value.tensor.raw = self.arena.memory[region.offset : (end := region.offset + region.size)]
-        self.peak = max(self.peak, end)
-        return reply, answer[1]
+        self.peak = max(self.peak, input_bytes(inference))
+        return Reply.FromString(answer[0]), answer[1]
+
+    def read(self, offset: int, size: int) -> bytes:
+        self.peak = max(self.peak, offset + size)
+        return self.arena.memory[offset : offset + size]
+
+    def _write(self, offset: int, data: memoryview) -> None:
+        self.arena.memory[offset : offset + len(data)] = data
 
     def _lay_out(self, inference: Inference) -> Request:
-        """Copies the inputs to the arena, and returns the request that names them there."""
-        request, (number, memory), end = Request(run=inference.request.run), self.arena, 0
-        for offset, data in inference.parts:
-            memory[offset : (end := offset + len(data))] = data
+        """Copies the small inputs to the arena, and returns the request that names all of them there."""
+        request, (number, memory) = Request(run=inference.request.run), self.arena
+        end = inference.parts[-1][0] + len(inference.parts[-1][1]) if inference.parts else 0
         for value in request.run.inputs:
             if not value.tensor.HasField("region"):
                 data, start = value.tensor.raw, packets.aligned(end)

@@ -5,7 +5,7 @@ import itertools
 import time
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple
 
 from cotile_proto.errors import DeviceLost, Error, LimitExceeded, from_failure
 from cotile_proto.retry import RetryPolicy
@@ -14,16 +14,23 @@ from cotile_proto.v1.service_pb2 import Hello, OpenTile
 from cotiled import host
 from cotiled.config.settings import LiveSettings
 from cotiled.front.identity import Identity
-from cotiled.front.kserve.connection import Reader, WorkerConnection
-from cotiled.front.kserve.tensors import Inference
+from cotiled.front.kserve.connection import WorkerConnection
+from cotiled.front.kserve.tensors import Answer, Inference
 from cotiled.front.models.registry import NamedModel, Registry
 from cotiled.front.sessions.session import Session, Sessions
 from cotiled.front.supervisor.placement import Placement
 from cotiled.front.supervisor.worker import Worker
 from cotiled.front.tasks import spawn
 
-T = TypeVar("T")
-_Key = tuple[Identity, str, Worker]
+
+class Sender(NamedTuple):
+    """Where a request came from. A Unix socket tells no two hosts apart, and gives the host "local"."""
+
+    identity: Identity
+    host: str
+
+
+_Key = tuple[Sender, Worker]
 
 #: A caller's session is closed after one to two of these without a request.
 _IDLE = 3.0
@@ -46,17 +53,17 @@ class Caller:
         self._count = self._bytes = 0
         self._used = True
 
-    async def run(self, named: NamedModel, inference: Inference, read: Reader[T]) -> T:
+    async def run(self, named: NamedModel, inference: Inference) -> Answer:
         self._check_room(inference.size)
         self._users[name := named.request.name] += 1
         self._count, self._bytes, self._used = self._count + 1, self._bytes + inference.size, True
         try:
-            return await self._run(named, inference, read)
+            return await self._run(named, inference)
         finally:
             self._users[name] -= 1
             self._count, self._bytes = self._count - 1, self._bytes - inference.size
 
-    async def _run(self, named: NamedModel, inference: Inference, read: Reader[T]) -> T:
+    async def _run(self, named: NamedModel, inference: Inference) -> Answer:
         """After a worker crash, retries in isolation. Fails if that retry crashes it too."""
         name, run, policy = named.request.name, inference.request.run, None
         while True:
@@ -69,7 +76,7 @@ class Caller:
                 if policy:
                     run.submission.ticket, run.submission.retries = next(self._tickets), run.submission.retries + 1
                 run.model = self._handles[name]
-                return await connection.run(inference, read)
+                return await connection.run(inference)
             except DeviceLost as loss:
                 policy = policy or RetryPolicy()
                 await asyncio.sleep(policy.delay_after(loss, time.monotonic()))
@@ -125,7 +132,7 @@ class Caller:
 
 @dataclass
 class Callers:
-    """The active callers, one for each identity, host and worker. A Unix socket tells no two hosts apart."""
+    """The active callers, one for each sender and worker."""
 
     _settings: LiveSettings
     _sessions: Sessions
@@ -133,11 +140,11 @@ class Callers:
     _registry: Registry
     _callers: dict[_Key, Caller] = field(default_factory=dict)
 
-    def of(self, identity: Identity, peer: str, worker: Worker) -> Caller:
-        key = identity, peer.rpartition(":")[0], worker
+    def of(self, sender: Sender, worker: Worker) -> Caller:
+        key = sender, worker
         if not (caller := self._callers.get(key)):
-            session = self._sessions.open(identity, "inference")
-            session.greet(Hello(name=key[1].partition(":")[2].replace("%5B", "").replace("%5D", "") or "local"))
+            session = self._sessions.open(sender.identity, "inference")
+            session.greet(Hello(name=sender.host))
             session.attachment.worker = worker
             caller = self._callers[key] = Caller(session, self._settings, self._placement, self._registry)
             asyncio.get_running_loop().call_later(_IDLE, self._tidy, key)

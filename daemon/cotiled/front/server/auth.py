@@ -60,15 +60,15 @@ class Authenticator:
         path = self._settings.now.token_file
         self._token = f"Bearer {load.read_token(path)}".encode() if path else b""
 
+    def accepts(self, authorization: str) -> bool:
+        """Whether a caller on TCP may come in with this header."""
+        return not self._token or hmac.compare_digest(authorization.encode(errors="surrogateescape"), self._token)
+
     def identify(self, context: Context) -> tuple[Identity, Session | None]:
         """The caller, and the attached client that it acts for, if any."""
         metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
         local = context.peer().startswith("unix:")
-        if (
-            self._token
-            and not local
-            and not hmac.compare_digest(metadata.get("authorization", "").encode(), self._token)
-        ):
+        if not (local or self.accepts(metadata.get("authorization", ""))):
             raise PermissionDenied("the daemon demands its token on TCP: pass token=, or set COTILE_TOKEN")
         if key := metadata.get("cotile-client") or metadata.get("cotile-identity"):
             if not (session := self._sessions.by_key.get(key)):
