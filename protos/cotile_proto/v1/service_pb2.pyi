@@ -40,6 +40,7 @@ class Request(_message.Message):
     FETCH_FIELD_NUMBER: _builtins.int
     OUTPUT_SHAPES_FIELD_NUMBER: _builtins.int
     UNLOAD_FIELD_NUMBER: _builtins.int
+    ROLLBACK_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     POLICY_FIELD_NUMBER: _builtins.int
@@ -95,6 +96,8 @@ class Request(_message.Message):
     def output_shapes(self) -> Global___ShapesRequest: ...
     @_builtins.property
     def unload(self) -> Global___UnloadRequest: ...
+    @_builtins.property
+    def rollback(self) -> Global___RollbackRequest: ...
     @_builtins.property
     def status(self) -> Global___StatusRequest: ...
     @_builtins.property
@@ -180,6 +183,7 @@ class Request(_message.Message):
         fetch: Global___FetchRequest | None = ...,
         output_shapes: Global___ShapesRequest | None = ...,
         unload: Global___UnloadRequest | None = ...,
+        rollback: Global___RollbackRequest | None = ...,
         status: Global___StatusRequest | None = ...,
         devices: Global___DevicesRequest | None = ...,
         policy: Global___PolicyRequest | None = ...,
@@ -214,11 +218,11 @@ class Request(_message.Message):
         start_profile: _tile_pb2.StartProfile | None = ...,
         end_profile: _tile_pb2.EndProfile | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cache", b"cache", "cancel", b"cancel", "chunk", b"chunk", "close_list", b"close_list", "close_queue", b"close_queue", "compile", b"compile", "copy", b"copy", "create_list", b"create_list", "create_queue", b"create_queue", "devices", b"devices", "disconnect", b"disconnect", "drain", b"drain", "end_profile", b"end_profile", "extend_list", b"extend_list", "fetch", b"fetch", "fill", b"fill", "flush", b"flush", "free", b"free", "hello", b"hello", "launch", b"launch", "load", b"load", "map_arena", b"map_arena", "open_buffer", b"open_buffer", "open_lane", b"open_lane", "open_tile", b"open_tile", "operation", b"operation", "output_shapes", b"output_shapes", "policy", b"policy", "read", b"read", "release", b"release", "reload", b"reload", "run", b"run", "share_buffer", b"share_buffer", "start_profile", b"start_profile", "status", b"status", "stop", b"stop", "submit_list", b"submit_list", "trace", b"trace", "unload", b"unload", "unmap_arena", b"unmap_arena", "upload", b"upload", "write", b"write"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cache", b"cache", "cancel", b"cancel", "chunk", b"chunk", "close_list", b"close_list", "close_queue", b"close_queue", "compile", b"compile", "copy", b"copy", "create_list", b"create_list", "create_queue", b"create_queue", "devices", b"devices", "disconnect", b"disconnect", "drain", b"drain", "end_profile", b"end_profile", "extend_list", b"extend_list", "fetch", b"fetch", "fill", b"fill", "flush", b"flush", "free", b"free", "hello", b"hello", "launch", b"launch", "load", b"load", "map_arena", b"map_arena", "open_buffer", b"open_buffer", "open_lane", b"open_lane", "open_tile", b"open_tile", "operation", b"operation", "output_shapes", b"output_shapes", "policy", b"policy", "read", b"read", "release", b"release", "reload", b"reload", "rollback", b"rollback", "run", b"run", "share_buffer", b"share_buffer", "start_profile", b"start_profile", "status", b"status", "stop", b"stop", "submit_list", b"submit_list", "trace", b"trace", "unload", b"unload", "unmap_arena", b"unmap_arena", "upload", b"upload", "write", b"write"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cache", b"cache", "cancel", b"cancel", "chunk", b"chunk", "close_list", b"close_list", "close_queue", b"close_queue", "compile", b"compile", "copy", b"copy", "create_list", b"create_list", "create_queue", b"create_queue", "devices", b"devices", "disconnect", b"disconnect", "drain", b"drain", "end_profile", b"end_profile", "extend_list", b"extend_list", "fetch", b"fetch", "fill", b"fill", "flush", b"flush", "free", b"free", "hello", b"hello", "id", b"id", "launch", b"launch", "load", b"load", "map_arena", b"map_arena", "open_buffer", b"open_buffer", "open_lane", b"open_lane", "open_tile", b"open_tile", "operation", b"operation", "output_shapes", b"output_shapes", "policy", b"policy", "read", b"read", "release", b"release", "reload", b"reload", "run", b"run", "share_buffer", b"share_buffer", "start_profile", b"start_profile", "status", b"status", "stop", b"stop", "submit_list", b"submit_list", "trace", b"trace", "unload", b"unload", "unmap_arena", b"unmap_arena", "upload", b"upload", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "cache", b"cache", "cancel", b"cancel", "chunk", b"chunk", "close_list", b"close_list", "close_queue", b"close_queue", "compile", b"compile", "copy", b"copy", "create_list", b"create_list", "create_queue", b"create_queue", "devices", b"devices", "disconnect", b"disconnect", "drain", b"drain", "end_profile", b"end_profile", "extend_list", b"extend_list", "fetch", b"fetch", "fill", b"fill", "flush", b"flush", "free", b"free", "hello", b"hello", "id", b"id", "launch", b"launch", "load", b"load", "map_arena", b"map_arena", "open_buffer", b"open_buffer", "open_lane", b"open_lane", "open_tile", b"open_tile", "operation", b"operation", "output_shapes", b"output_shapes", "policy", b"policy", "read", b"read", "release", b"release", "reload", b"reload", "rollback", b"rollback", "run", b"run", "share_buffer", b"share_buffer", "start_profile", b"start_profile", "status", b"status", "stop", b"stop", "submit_list", b"submit_list", "trace", b"trace", "unload", b"unload", "unmap_arena", b"unmap_arena", "upload", b"upload", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_operation: _TypeAlias = _typing.Literal["hello", "open_tile", "upload", "load", "release", "compile", "fetch", "output_shapes", "unload", "status", "devices", "policy", "cache", "stop", "trace", "drain", "disconnect", "reload", "chunk", "cancel", "run", "launch", "allocate", "free", "read", "write", "create_queue", "flush", "close_queue", "open_lane", "map_arena", "unmap_arena", "copy", "fill", "create_list", "extend_list", "submit_list", "close_list", "share_buffer", "open_buffer", "start_profile", "end_profile"]  # noqa: Y015
+    _WhichOneofReturnType_operation: _TypeAlias = _typing.Literal["hello", "open_tile", "upload", "load", "release", "compile", "fetch", "output_shapes", "unload", "rollback", "status", "devices", "policy", "cache", "stop", "trace", "drain", "disconnect", "reload", "chunk", "cancel", "run", "launch", "allocate", "free", "read", "write", "create_queue", "flush", "close_queue", "open_lane", "map_arena", "unmap_arena", "copy", "fill", "create_list", "extend_list", "submit_list", "close_list", "share_buffer", "open_buffer", "start_profile", "end_profile"]  # noqa: Y015
     _WhichOneofArgType_operation: _TypeAlias = _typing.Literal["operation", b"operation"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_operation) -> _WhichOneofReturnType_operation | None: ...
 
@@ -1075,6 +1079,25 @@ class UnloadRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UnloadRequest: _TypeAlias = UnloadRequest  # noqa: Y015
+
+@_typing.final
+class RollbackRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RollbackRequest: _TypeAlias = RollbackRequest  # noqa: Y015
 
 @_typing.final
 class StatusRequest(_message.Message):
