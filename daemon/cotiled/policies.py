@@ -39,19 +39,25 @@ class Fences(Protocol[T_contra]):
 
     def after_tasks(self, tasks: Iterable[T_contra], action: Action) -> None: ...
 
-    def after_all_work(self, action: Action) -> None: ...
+    def after_all_work(self, action: Action, client: int) -> None: ...
 
     def after_seconds(self, seconds: float, action: Action) -> Action:
         """Sets a timer, and returns what cancels it."""
 
 
 def release(
-    settings: Settings, fences: Fences[T], users: Iterable[T], free: Action, answer: Action, hold_back: Action
+    settings: Settings,
+    fences: Fences[T],
+    users: Iterable[T],
+    free: Action,
+    answer: Action,
+    hold_back: Action,
+    client: int = 0,
 ) -> None:
     """Frees memory, a queue, a model or a program when that is safe. Nothing goes away by another path.
 
     `users` is the unfinished work that names the thing. `answer` is called when whoever asked may go on,
-    and `hold_back` if the tile does not drain in time.
+    and `hold_back` if the tile does not drain in time. `client` is whose it was.
     """
     if not settings.lts:
         fences.after_tasks(users, free)
@@ -73,7 +79,7 @@ def release(
             answer()
 
     cancel_timer = fences.after_seconds(settings.drain_timeout, give_up)
-    fences.after_all_work(drained)
+    fences.after_all_work(drained, client)
 
 
 def spirv_generator(settings: Settings) -> str:

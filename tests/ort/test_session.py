@@ -166,8 +166,8 @@ def test_an_override_of_a_dimension_that_the_model_lacks_is_passed_over():
 
 
 def test_a_file_that_will_not_be_written_is_reported():
-    with pytest.warns(UserWarning, match="enable_profiling is ignored"):
-        cotile.InferenceSession(models.matmul(), cotile.SessionOptions(enable_profiling=True))
+    with pytest.warns(UserWarning, match="optimized_model_filepath is ignored"):
+        cotile.InferenceSession(models.matmul(), cotile.SessionOptions(optimized_model_filepath="optimized.onnx"))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A client's handle to a model or a program, which loads it again by itself on each new worker."""
 
 import weakref
+from collections.abc import Callable
 
 from cotile._api import keeping
 from cotile._api.progress import Display
@@ -28,6 +29,8 @@ class ModelHandle:
         self.number = request.handle = next(connection.numbers)
         #: The worker that has it now.
         self.worker: WorkerConnection | None = None
+        #: Called when it has been loaded on another worker, before anything runs there.
+        self.on_load: Callable[[WorkerConnection, Waiter], object] | None = None
         self._closed = False
         self._lock = ProcessLock()
         #: The link that it was loaded through, in a list that the finalizer can hold without holding this.
@@ -89,6 +92,8 @@ class ModelHandle:
             if self._closed:  # By another thread, whose release came before the load ended.
                 _release([link], self.number)
                 raise InvalidArgument("the model is closed")
+            if self.on_load:
+                self.on_load(worker, waiter)
             worker.calls.check()
             self.worker = worker
         return worker

@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from cotile._cli import admin, check, compiling, doctor, execute, models, reports, top, units
+from cotile._cli import admin, check, compiling, doctor, execute, models, reports, top, trace, units
 from cotile._cli.common import complain
 from cotile._cli.usage import App
 from cotile_proto import __version__
@@ -15,6 +15,7 @@ app = App()
 for _command in (
     reports.status,
     top.top,
+    trace.trace,
     reports.devices,
     doctor.doctor,
     check.check,

@@ -113,11 +113,11 @@ def snapshot(given: Any, *, exact: bool) -> SessionOptions:
     names = [field.name for field in dataclasses.fields(SessionOptions) if field.init]
     values = {name: getattr(given, name) for name in names if hasattr(given, name)}
     copy = SessionOptions(**{name: getattr(value, "value", value) for name, value in values.items()})
-    for name in ("optimized_model_filepath", "enable_profiling"):
-        if getattr(copy, name):
-            if exact:
-                raise Unsupported(f"SessionOptions.{name} asks for a file that only an engine in this process writes")
-            warn(f"SessionOptions.{name} is ignored; no such file is written", UserWarning)
+    if copy.optimized_model_filepath:
+        name = "SessionOptions.optimized_model_filepath"
+        if exact:
+            raise Unsupported(f"{name} asks for a file that only an engine in this process writes")
+        warn(f"{name} is ignored; no such file is written", UserWarning)
     if isinstance(given, SessionOptions):
         copy._config, copy._dims = dict(given._config), dict(given._dims)
         return copy

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from cotile._api.client import Client
 from cotile._api.metadata import ModelMetadata, NodeArg
+from cotile._api.model import Model
 from cotile._discovery.exec_settings import clear_mark
 from cotile._discovery.options import KEYWORDS, resolve
 from cotile._ort import arguments, opening, options, values
@@ -16,10 +17,11 @@ from cotile._ort.arguments import CPU
 from cotile._ort.binding import IOBinding
 from cotile._ort.errors import translated
 from cotile._ort.fallback import native, or_in_process, original, safety_policy
+from cotile._ort.profile import Profile
 from cotile._transport.connection import ProcessLock
 from cotile._transport.waiting import FOREVER, StoppableWaiter, Waiter, finish
 from cotile._warnings import warn
-from cotile_proto.errors import Error, InvalidArgument, NotFound, PolicyError, Unsupported
+from cotile_proto.errors import Error, InvalidArgument, NotFound, PolicyError, StorageError, Unsupported
 from cotile_proto.model_source import PathOrBytes
 from cotile_proto.options import COMPILE_OPTIONS
 from cotile_proto.text import listed, parse_bool
@@ -70,6 +72,7 @@ class InferenceSession:
     # These names are mangled because subclasses keep their own `_model` and `_options`.
     __fallback = False
     __policy = ""
+    __profile: Profile | None = None
     __string_inputs: Sequence[str] = ()
 
     def __init__(
@@ -137,6 +140,7 @@ class InferenceSession:
             raise Unsupported("read_config_from_model is not honoured; pass those options in sess_options")
         if first != device.provider:
             warn(f"the daemon has no {first}, so this session runs on {device.name}", UserWarning)
+        self.__start_profile(model, wanted=bool(self.__snapshot.enable_profiling))
         self.__model = model
         self._providers = list(dict.fromkeys([device.provider, CPU])) if device.provider else [device.name]
         self._provider_options: dict[str, dict[str, str]] = {name: {} for name in self._providers}
@@ -146,6 +150,14 @@ class InferenceSession:
         self._inputs_meta, self._outputs_meta = model.inputs, model.outputs
         self._overridable_initializers, self._model_meta = model.initializers, model.metadata
         self.__string_inputs = [port.name for port in model.inputs if port.type == "tensor(string)"]
+
+    def __start_profile(self, model: Model, *, wanted: bool) -> None:
+        try:
+            self.__profile = Profile(self, model._handle, self.__snapshot.profile_file_prefix) if wanted else None
+        except (Unsupported, StorageError) as error:
+            if self.__fallback and not self.__policy:
+                raise
+            warn(f"SessionOptions.enable_profiling is ignored: {error}", UserWarning)
 
     def _fall_back(self, error: Error, may: bool) -> None:
         """Moves the session into this process, or raises the error."""
@@ -307,12 +319,12 @@ class InferenceSession:
 
     @or_in_process
     def end_profiling(self) -> str:
-        """Returns an empty name, since no profile is written."""
-        return ""
+        """Writes onnxruntime's profile of this session's runs, and returns the file's name; "" if there is none."""
+        return self.__profile.end() if self.__profile else ""
 
     @or_in_process
     def get_profiling_start_time_ns(self) -> int:
-        return 0
+        return self.__profile.start_ns() if self.__profile else 0
 
     create_ortvalue_from_shape_and_type = _in_process_only("create_ortvalue_from_shape_and_type")
     get_input_epdevices = _in_process_only("get_input_epdevices")
@@ -324,11 +336,15 @@ class InferenceSession:
     set_tuning_results = _in_process_only("set_tuning_results")
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_sess_options": self.__snapshot}  # onnxruntime's own cannot be pickled.
+        state = vars(self) | {"_sess_options": self.__snapshot}  # onnxruntime's own cannot be pickled.
+        profile = state.pop("_InferenceSession__profile", None)
+        return state | {"profiled": True} if profile and profile.is_running else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__keywords = {}  # A version 1 pickle has none.
         vars(self).update(state)
+        if vars(self).pop("profiled", False):
+            self.__start_profile(self.__model, wanted=True)
 
 
 def _has_in_process(provider: str) -> bool:

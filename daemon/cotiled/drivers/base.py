@@ -68,6 +68,19 @@ class Call(Operation, ABC):
         return self
 
 
+class Profiler(ABC):
+    """Keeps an engine's own account of its runs."""
+
+    #: When it began, in nanoseconds since the epoch.
+    start_ns: int
+    #: Whether it has ended by itself, because it had taken all the memory that it may.
+    full = False
+
+    @abstractmethod
+    def end(self) -> bytes:
+        """Stops it, and returns the profile. The engine must still be alive."""
+
+
 class Engine(ABC):
     """A loaded model. Several of its calls may run at once, up to the driver's `slots`."""
 
@@ -187,6 +200,10 @@ class Driver(ABC):
 
         The engine of a random model has one state, which each run moves on once. `seed` starts it, if the driver can.
         """
+
+    def load_profiled(self, folder: Path, record: Record, seed: int | None, memory: int) -> tuple[Engine, Profiler]:
+        """Loads an engine that profiles its runs, in about this many bytes of the host's memory."""
+        raise Unsupported(f"{self.device.name} does not run models with onnxruntime, and so writes no profile")
 
     def stream(self, in_order: bool) -> Stream:
         raise Unsupported("this device runs models, not kernels; connect to a sycl device")

@@ -33,6 +33,7 @@ from cotiled.front.models.registry import Registry
 from cotiled.front.models.sources import Sources
 from cotiled.front.models.variants import Variants
 from cotiled.front.monitoring.status import StatusReporter
+from cotiled.front.monitoring.traces import Tracer
 from cotiled.front.monitoring.warnings import Warnings
 from cotiled.front.notify import notify, watchdog_period
 from cotiled.front.reload import Reloader
@@ -112,13 +113,23 @@ class Service:
         self._reporter = StatusReporter(
             settings, lifecycle, devices, placement, jobs, instances, registry, warnings, compiler.totals, sessions.all
         )
+        tracer = Tracer(settings, lifecycle, placement, instances, self._reporter)
         self._handlers = Handlers(
             lifecycle,
             placement,
             registry,
             ModelHandlers(settings, devices, placement, sources, compiler, instances, loader.analyses, registry),
             DaemonHandlers(
-                settings, lifecycle, devices, placement, instances, self._store, self._cache, self._reporter, reloader
+                settings,
+                lifecycle,
+                devices,
+                placement,
+                instances,
+                self._store,
+                self._cache,
+                self._reporter,
+                reloader,
+                tracer,
             ),
         )
         self._auth = Authenticator(settings, sessions)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from cotile_proto.v1 import status_pb2 as cotile__proto_dot_v1_dot_status__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63otile_proto/v1/trace.proto\x12\tcotile.v1\x1a\x1c\x63otile_proto/v1/status.proto\"\x1f\n\x0cTraceRequest\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\"\xbd\x01\n\x05Trace\x12\r\n\x05start\x18\x01 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x01\x12\x11\n\tcut_short\x18\x03 \x01(\t\x12\x11\n\tall_users\x18\x04 \x01(\x08\x12 \n\x06pieces\x18\x05 \x03(\x0b\x32\x10.cotile.v1.Spans\x12(\n\x07\x63lients\x18\x06 \x03(\x0b\x32\x17.cotile.v1.ClientStatus\x12&\n\x06models\x18\x07 \x03(\x0b\x32\x16.cotile.v1.ModelStatus\"7\n\x05Spans\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x1e\n\x05spans\x18\x02 \x03(\x0b\x32\x0f.cotile.v1.Span\"\xa6\x01\n\x04Span\x12\x0e\n\x06\x63lient\x18\x01 \x01(\x04\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\x04\x12\x0f\n\x07kernels\x18\x04 \x03(\t\x12 \n\x06phases\x18\x05 \x03(\x0b\x32\x10.cotile.v1.Phase\x12\x0b\n\x03\x65nd\x18\x06 \x01(\x01\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\x12\n\nunfinished\x18\x08 \x01(\x08\x12\x0e\n\x06inline\x18\t \x01(\x08\"\xf9\x01\n\x05Phase\x12#\n\x04kind\x18\x01 \x01(\x0e\x32\x15.cotile.v1.Phase.Kind\x12\r\n\x05start\x18\x02 \x01(\x01\x12\r\n\x05\x62\x61tch\x18\x03 \x01(\x04\x12\x12\n\nbatch_size\x18\x04 \x01(\r\"\x98\x01\n\x04Kind\x12\x1c\n\x18WAITING_FOR_EARLIER_WORK\x10\x00\x12\x19\n\x15WAITING_FOR_A_COMPILE\x10\x01\x12\x18\n\x14WAITING_FOR_THE_TILE\x10\x02\x12\x16\n\x12WAITING_IN_A_FENCE\x10\x03\x12\x0b\n\x07\x43OPYING\x10\x04\x12\x0b\n\x07RUNNING\x10\x05\x12\x0b\n\x07OMITTED\x10\x06\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63otile_proto/v1/trace.proto\x12\tcotile.v1\x1a\x1c\x63otile_proto/v1/status.proto\",\n\x0cTraceRequest\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x08\"\xbd\x01\n\x05Trace\x12\r\n\x05start\x18\x01 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x01\x12\x11\n\tcut_short\x18\x03 \x01(\t\x12\x11\n\tall_users\x18\x04 \x01(\x08\x12 \n\x06pieces\x18\x05 \x03(\x0b\x32\x10.cotile.v1.Spans\x12(\n\x07\x63lients\x18\x06 \x03(\x0b\x32\x17.cotile.v1.ClientStatus\x12&\n\x06models\x18\x07 \x03(\x0b\x32\x16.cotile.v1.ModelStatus\"7\n\x05Spans\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x1e\n\x05spans\x18\x02 \x03(\x0b\x32\x0f.cotile.v1.Span\"\xa6\x01\n\x04Span\x12\x0e\n\x06\x63lient\x18\x01 \x01(\x04\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\x04\x12\x0f\n\x07kernels\x18\x04 \x03(\t\x12 \n\x06phases\x18\x05 \x03(\x0b\x32\x10.cotile.v1.Phase\x12\x0b\n\x03\x65nd\x18\x06 \x01(\x01\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\x12\n\nunfinished\x18\x08 \x01(\x08\x12\x0e\n\x06inline\x18\t \x01(\x08\"\x95\x02\n\x05Phase\x12#\n\x04kind\x18\x01 \x01(\x0e\x32\x15.cotile.v1.Phase.Kind\x12\r\n\x05start\x18\x02 \x01(\x01\x12\r\n\x05\x62\x61tch\x18\x03 \x01(\x04\x12\x12\n\nbatch_size\x18\x04 \x01(\r\"\xb4\x01\n\x04Kind\x12\x1c\n\x18WAITING_FOR_EARLIER_WORK\x10\x00\x12\x19\n\x15WAITING_FOR_A_COMPILE\x10\x01\x12\x18\n\x14WAITING_FOR_THE_TILE\x10\x02\x12\x16\n\x12WAITING_IN_A_FENCE\x10\x03\x12\x0b\n\x07\x43OPYING\x10\x04\x12\x0b\n\x07RUNNING\x10\x05\x12\x0b\n\x07OMITTED\x10\x06\x12\x1a\n\x16WAITING_FOR_THE_DRIVER\x10\x07\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,15 +33,15 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'cotile_proto.v1.trace_pb2',
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TRACEREQUEST']._serialized_start=72
-  _globals['_TRACEREQUEST']._serialized_end=103
-  _globals['_TRACE']._serialized_start=106
-  _globals['_TRACE']._serialized_end=295
-  _globals['_SPANS']._serialized_start=297
-  _globals['_SPANS']._serialized_end=352
-  _globals['_SPAN']._serialized_start=355
-  _globals['_SPAN']._serialized_end=521
-  _globals['_PHASE']._serialized_start=524
-  _globals['_PHASE']._serialized_end=773
-  _globals['_PHASE_KIND']._serialized_start=621
-  _globals['_PHASE_KIND']._serialized_end=773
+  _globals['_TRACEREQUEST']._serialized_end=116
+  _globals['_TRACE']._serialized_start=119
+  _globals['_TRACE']._serialized_end=308
+  _globals['_SPANS']._serialized_start=310
+  _globals['_SPANS']._serialized_end=365
+  _globals['_SPAN']._serialized_start=368
+  _globals['_SPAN']._serialized_end=534
+  _globals['_PHASE']._serialized_start=537
+  _globals['_PHASE']._serialized_end=814
+  _globals['_PHASE_KIND']._serialized_start=634
+  _globals['_PHASE_KIND']._serialized_end=814
 # @@protoc_insertion_point(module_scope)

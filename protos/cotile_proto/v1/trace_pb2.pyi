@@ -27,15 +27,19 @@ class TraceRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SECONDS_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
+    end: _builtins.bool
+    """In place of that: ends this client's trace now. This request's own answer is empty."""
     def __init__(
         self,
         *,
         seconds: _builtins.float = ...,
+        end: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -182,6 +186,8 @@ class Phase(_message.Message):
         RUNNING: Phase._Kind.ValueType  # 5
         OMITTED: Phase._Kind.ValueType  # 6
         """Stands for all the later phases of a request that has too many."""
+        WAITING_FOR_THE_DRIVER: Phase._Kind.ValueType  # 7
+        """In a chain of work that is with the driver: before its own turn, and after it until the chain has ended."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     WAITING_FOR_EARLIER_WORK: Phase.Kind.ValueType  # 0
@@ -192,6 +198,8 @@ class Phase(_message.Message):
     RUNNING: Phase.Kind.ValueType  # 5
     OMITTED: Phase.Kind.ValueType  # 6
     """Stands for all the later phases of a request that has too many."""
+    WAITING_FOR_THE_DRIVER: Phase.Kind.ValueType  # 7
+    """In a chain of work that is with the driver: before its own turn, and after it until the chain has ended."""
 
     KIND_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ import numpy as np
 from cotile_proto.errors import Error, InvalidModel
 from cotile_proto.v1.model_pb2 import CompileOptions, Device, Record
 from cotiled import host
-from cotiled.drivers.base import Call, Driver, Engine, Target, Value
+from cotiled.drivers.base import Call, Driver, Engine, Profiler, Target, Value
 from cotiled.drivers.ort import denormals, placement
 from cotiled.drivers.ort.arena import Arena
 from cotiled.drivers.ort.device_engine import DeviceEngine, DeviceSpace
 from cotiled.drivers.ort.engine import OrtEngine, is_out_of_memory
+from cotiled.drivers.ort.profiler import OrtProfiler
 from cotiled.drivers.ort.providers.base import CPU, Provider
 from cotiled.drivers.ort.seeds import Seed
 from cotiled.drivers.ort.sessions import Sessions
@@ -54,6 +56,13 @@ class OrtDriver(Driver):
         return DeviceEngine(plain, self.transfers, self.space)
 
     def load(self, folder: Path, record: Record, seed: int | None = None) -> Engine:
+        return self._load(folder, record, seed, None)
+
+    def load_profiled(self, folder: Path, record: Record, seed: int | None, memory: int) -> tuple[Engine, Profiler]:
+        profiler = OrtProfiler(memory, self.slots if self.slots_are_cores else 1)
+        return self._load(folder, record, seed, profiler), profiler
+
+    def _load(self, folder: Path, record: Record, seed: int | None, profiler: OrtProfiler | None) -> Engine:
         stateful, own_seed = record.HasField("random"), Seed(seed)
         sessions = self.sessions(record.options)
         if record.kind == Record.OPTIMIZED_ONNX and not sessions.on_cpu:  # A variant that the provider cannot take.
@@ -66,7 +75,8 @@ class OrtDriver(Driver):
             threads = self.slots if self.slots_are_cores and not contended else 1
             try:
                 with own_seed.in_force() if stateful else nullcontext():
-                    return sessions.load(folder / record.main, record.kind, threads, shapes_repeat=not is_variant)
+                    load = partial(sessions.load, folder / record.main, record.kind, threads)
+                    return profiler.open(load) if profiler else load(shapes_repeat=not is_variant)
             except (Error, MemoryError):
                 raise
             except Exception as error:
@@ -76,13 +86,16 @@ class OrtDriver(Driver):
                 raise InvalidModel(f"{self.device.name} cannot load the model: {reason}") from None
 
         def open_engine() -> Engine:
-            only = open_session(False) if is_variant else None  # A variant is loaded for one thread count.
+            # A variant is loaded for one thread count, and a profile is of one session.
+            only = open_session(False) if is_variant or profiler else None
             plain = OrtEngine(lambda contended: only or open_session(contended), self._arena, stateful=stateful)
             engine: Engine = plain if sessions.on_cpu else self.device_engine(plain, sessions)
             if sessions.flushes_denormals:
                 engine = _GuardedEngine(engine, denormals.flushed)
             if record.random.dropout and sessions.on_cpu:
                 engine = _GuardedEngine(engine, own_seed.dropping)
+            if profiler:
+                engine = _GuardedEngine(engine, profiler.counting)
             if self.provider.loads_only_in_worker and not record.placement:
                 engine.report = Record()
                 placement.report(engine.report, placement.of_session(plain.session(False)), sessions)

@@ -111,15 +111,28 @@ class Sessions:
             graph_optimization_level=session_options.graph_optimization_level,
         ).compile_to_file(result)
 
-    def load(self, path: Path, kind: "Record.Kind.ValueType", threads: int = 1, *, shapes_repeat: bool = True) -> Any:
-        """Opens a result of this kind. Where shapes repeat, the session keeps a plan of memory for each set of them."""
+    def load(
+        self,
+        path: Path,
+        kind: "Record.Kind.ValueType",
+        threads: int = 1,
+        *,
+        shapes_repeat: bool = True,
+        profile: Path | None = None,
+    ) -> Any:
+        """Opens a result of this kind. Where shapes repeat, the session keeps a plan of memory for each set of them.
+
+        `profile` is how the name of its profile's file begins, if it is to have one.
+        """
         if kind not in _LOADABLE:
             raise Unsupported(f"{self.device.name} cannot load a result of kind {Record.Kind.Name(kind)}")
         made = self.configure(path)
         made.intra_op_num_threads, made.enable_mem_pattern = threads, shapes_repeat
         made.add_session_config_entry("session.force_spinning_stop", "1")
         made.add_session_config_entry(*arena.SHARED)
-        if self.provider.loads_only_in_worker:
+        if profile:
+            made.enable_profiling, made.profile_file_prefix = True, str(profile)
+        if self.provider.loads_only_in_worker or profile:
             made.add_session_config_entry(*RECORD_PLACEMENT)
         if kind == Record.OPTIMIZED_ONNX:
             made.graph_optimization_level = LEVELS[CompileOptions.DISABLE]

@@ -1,7 +1,7 @@
 """Prometheus metrics, made from the same status that clients see. No label holds a client's free text."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Metric, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -56,6 +56,22 @@ class _Collector(Collector):
                     by_model.add_metric([model.device, model_name], getattr(model.usage, name))
             yield from (by_device, by_model)
         yield from _devices(now)
+        yield _model_latency(now)
+
+
+def _buckets(counts: Sequence[int]) -> list[tuple[str, float]]:
+    """From 32 µs to 67 s, each twice the one before."""
+    return [*((f"{2**power / 1e6}", sum(counts[: power + 1])) for power in range(5, 27)), ("+Inf", sum(counts))]
+
+
+def _model_latency(now: Status) -> Metric:
+    latency = HistogramMetricFamily(
+        "cotile_model_latency_seconds", "From arrival at the worker to the answer.", labels=["device", "name"]
+    )
+    for model in now.models:
+        for name in model.names:
+            latency.add_metric([model.device, name], _buckets(model.latency_histogram), model.usage.latency_seconds)
+    return latency
 
 
 def _devices(now: Status) -> Iterator[Metric]:
@@ -68,6 +84,8 @@ def _devices(now: Status) -> Iterator[Metric]:
     latency = HistogramMetricFamily(
         "cotile_latency_seconds", "From arrival at the worker to the answer.", labels=["device"]
     )
+    fences = CounterMetricFamily("cotile_fences", "LTS fences that have passed.", labels=["device"])
+    fenced = CounterMetricFamily("cotile_fence_seconds", "The time that frees waited in them.", labels=["device"])
     for device in now.devices:
         queued.add_metric([device.name], device.usage.queued)
         restarts.add_metric([device.name], device.restarts)
@@ -75,10 +93,10 @@ def _devices(now: Status) -> Iterator[Metric]:
         crossed.add_metric([device.name, "from_device"], device.usage.bytes_from_device)
         for kind in Memory.DESCRIPTOR.fields_by_name:
             memory.add_metric([device.name, kind.removesuffix("_bytes")], getattr(device.memory, kind))
-        counts = device.latency_histogram
-        buckets = [(f"{2**power / 1e6}", sum(counts[: power + 1])) for power in range(5, 27)]
-        latency.add_metric([device.name], [*buckets, ("+Inf", sum(counts))], device.usage.latency_seconds)
-    yield from (queued, restarts, memory, crossed, latency)
+        latency.add_metric([device.name], _buckets(device.latency_histogram), device.usage.latency_seconds)
+        fences.add_metric([device.name], device.usage.fences)
+        fenced.add_metric([device.name], device.usage.fence_seconds)
+    yield from (queued, restarts, memory, crossed, latency, fences, fenced)
 
 
 def serve_metrics(address: str, status: Callable[[], Status]) -> None:

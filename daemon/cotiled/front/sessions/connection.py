@@ -16,7 +16,7 @@ from cotiled.logs import log
 OnTile = Callable[[Reply, socket.socket], Awaitable[None]]
 
 _MOST_AT_ONCE = 256
-_SLOW = ("load", "compile", "open_tile", "devices", "cache", "unload", "output_shapes", "policy", "reload")
+_SLOW = ("load", "compile", "open_tile", "devices", "cache", "unload", "output_shapes", "policy", "reload", "trace")
 
 
 class Connection:

@@ -9,11 +9,13 @@ from cotile_proto import PROTOCOL, __version__, protocol
 from cotile_proto.v1 import service_pb2 as pb
 from cotile_proto.v1.internal_pb2 import Command
 from cotile_proto.v1.service_pb2 import Reply
+from cotile_proto.v1.trace_pb2 import TraceRequest
 from cotiled.config.settings import LiveSettings
 from cotiled.front.lifecycle import Lifecycle
 from cotiled.front.models import usage
 from cotiled.front.models.instances import Instances
 from cotiled.front.monitoring.status import StatusReporter, advice_to, policy_of
+from cotiled.front.monitoring.traces import Tracer
 from cotiled.front.reload import Reloader
 from cotiled.front.sessions.session import Session
 from cotiled.front.supervisor.devices import DeviceCatalog
@@ -35,6 +37,7 @@ class DaemonHandlers:
     _cache: CompileCache
     _reporter: StatusReporter
     _reloader: Reloader
+    _tracer: Tracer
 
     async def hello(self, session: Session, hello: pb.Hello, _: Progress) -> Reply:
         settings = self._settings.now
@@ -56,6 +59,12 @@ class DaemonHandlers:
             if session.identity.uid is not None or user == session.identity.user:
                 status.users.add(user=user, models=len(sizes), model_bytes=sum(sizes))
         return Reply(status=status)
+
+    async def trace(self, session: Session, request: TraceRequest, progress: Progress) -> Reply:
+        if request.end:
+            self._tracer.end(session)
+            return Reply()
+        return await self._tracer.trace(session, request.seconds, progress)
 
     async def devices(self, session: Session, request: pb.DevicesRequest, _: Progress) -> Reply:
         devices = await self._devices.all()

@@ -48,6 +48,9 @@ class LoadedModels(Protocol):
 class Placement:
     #: Answers a worker that wants a variant for selective batching.
     supply_variant: Callable[[EngineWanted], object]
+    #: Hears of each client that a worker has admitted, and of the spans and slow requests that a worker reports.
+    on_admit: Callable[[Attachment], object]
+    on_record: Callable[[Worker, Response], object]
 
     def __init__(self, settings: LiveSettings, devices: DeviceCatalog, models: LoadedModels) -> None:
         self._settings, self._devices, self._models = settings, devices, models
@@ -164,6 +167,7 @@ class Placement:
                 if not isinstance(error, DeviceLost) or attempt == _ATTEMPTS:
                     raise
         opened, client.fault, client.process = client.fault, TileOpened(), process
+        self.on_admit(client)
         opened.device.CopyFrom(worker.device)
         opened.device.ClearField("selector")  # It may name the daemon's own files.
         return opened, theirs
@@ -171,6 +175,8 @@ class Placement:
     def _hear(self, worker: Worker, response: Response) -> None:
         if response.wanted.HasField("batch"):
             self.supply_variant(response.wanted)
+        elif response.HasField("spans") or response.HasField("slow"):
+            self.on_record(worker, response)
         else:
             self._models.hear(worker, response)
 

@@ -100,7 +100,7 @@ class Allocator:
                 self.pool.put(size_class(size), (buffer.memory, owner.client))
                 self._trim(most)
 
-        policies.release(self._settings.now, self._executor, buffer.users, free, answer, hold_back)
+        policies.release(self._settings.now, self._executor, buffer.users, free, answer, hold_back, owner.client)
 
     def trim_if_idle(self, now: float) -> None:
         if self.pool.size and now - self._last_used > _POOL_IDLE:

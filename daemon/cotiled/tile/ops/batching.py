@@ -17,6 +17,7 @@ from cotiled.tile.ops.inputs import filled
 from cotiled.tile.ops.model import ModelInstance
 from cotiled.tile.ops.prepared import PreparedRun
 from cotiled.tile.scheduling.loop import clock, unlocked
+from cotiled.tile.scheduling.timeline import Timeline, run_recorded
 
 #: Requests that are all alike could hide rows being mixed, so this many stacks of differing ones are checked too.
 _VARIED_CHECKS = 3
@@ -47,8 +48,8 @@ class _Unsound(Exception):
 
 
 class Batch:
-    def __init__(self, model: ModelInstance, choice: Choice) -> None:
-        self._model, self._choice = model, choice
+    def __init__(self, model: ModelInstance, choice: Choice, timelines: Sequence[Timeline]) -> None:
+        self._model, self._choice, self._timelines, self._size = model, choice, timelines, 0
         self._call: Call | None = None
         self._stopped = self._contended = False
         self._clock = clock
@@ -64,7 +65,7 @@ class Batch:
     def run(self, runs: Sequence[PreparedRun], contended: bool) -> list[list[Value]] | None:
         """Returns each run's outputs, or None if they have to run one by one."""
         model, (variant, gain, checked) = self._model, self._choice
-        self._contended, began = contended, clock()
+        self._contended, self._size, began = contended, len(runs), clock()
         if contended and model.record.kind == Record.OPTIMIZED_ONNX:
             self._clock = time.thread_time  # The run is this thread's alone, and other work cannot lengthen that.
         try:
@@ -100,7 +101,7 @@ class Batch:
         self._call = call = engine.prepare(inputs, outputs)
         if self._stopped:
             raise Cancelled("the batch was stopped")
-        results = call.run(self._contended)
+        results = run_recorded(call, self._contended, self._timelines, self._size)
         self._seconds += self._clock() - began
         return results
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Self
 
+from cotile_proto.v1.trace_pb2 import Phase
 from cotiled.drivers.base import Operation, Series, Stream
 from cotiled.tile.memory.buffer import Buffer
 from cotiled.tile.memory.handles import BufferTable
@@ -12,11 +13,14 @@ from cotiled.tile.scheduling.chains import stream_share
 from cotiled.tile.scheduling.cost import Cost
 from cotiled.tile.scheduling.loop import unlocked
 from cotiled.tile.scheduling.task import Replies, Task
+from cotiled.tile.scheduling.timeline import Kind
 
 
 class PreparedCommand:
     """A command that is checked, and bound to its buffers."""
 
+    #: What a trace calls it.
+    kind: str
     cost: Cost
     buffers: Sequence[Buffer] = ()
     #: What it fills whole.
@@ -37,6 +41,8 @@ class PreparedCommand:
 
 class PreparedSeries(PreparedCommand):
     """Commands for a stream, in order and `times` over. They take the same buffers as the list that they are of."""
+
+    kind = "command list"
 
     def __init__(self, steps: Sequence[PreparedCommand], times: int, buffers: Sequence[Buffer]) -> None:
         self._steps, self._times, self.buffers = steps, times, buffers
@@ -78,6 +84,13 @@ class StreamTask(Task):
         if prepared.filled and any(buffer.is_poisoned() for buffer in prepared.buffers):
             self.share = 1.0  # What follows must find the poison gone, and so cannot be in the same chain.
 
+    @property
+    def kind(self) -> str:
+        return self._prepared.kind
+
+    def first_phase(self) -> Kind:
+        return Phase.RUNNING if self.kernels else Phase.COPYING
+
     @unlocked
     def operation(self) -> Operation:
         return self._prepared.operation(self.stream)
@@ -98,6 +111,10 @@ class BlockingTask(Task):
         self._prepared, self.resources = prepared, prepared.buffers
         self._scratch = scratch = RunBuffers(buffers)
         self.watch(lambda _: scratch.settle(delivered=False))
+
+    @property
+    def kind(self) -> str:
+        return self._prepared.kind
 
     @unlocked
     def execute(self, tasks: Sequence[Self], contended: bool) -> None:

@@ -30,6 +30,8 @@ class _Writing(PreparedCommand):
 
 
 class PreparedCopy(_Writing):
+    kind = "copy"
+
     def __init__(self, message: Copy, buffers: BufferTable) -> None:
         super().__init__(message.target, buffers)
         self._source = source = buffers.view(message.source, stays=True)
@@ -56,6 +58,8 @@ class PreparedCopy(_Writing):
 
 
 class PreparedFill(_Writing):
+    kind = "fill"
+
     def __init__(self, message: Fill, buffers: BufferTable) -> None:
         super().__init__(message.target, buffers)
         self._element, dtype = message.element.value, self._target.dtype

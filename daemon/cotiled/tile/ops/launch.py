@@ -18,6 +18,7 @@ from cotiled.tile.scheduling.loop import unlocked
 class PreparedLaunch(PreparedCommand):
     """A Launch message, checked against the kernel's signature."""
 
+    kind = "launch"
     buffers: list[Buffer]
 
     def __init__(self, message: Launch, handle: ModelHandle, buffers: BufferTable) -> None:

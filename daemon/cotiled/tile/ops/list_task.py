@@ -21,6 +21,7 @@ class ListTask(Task):
     counts as running from its first part to its last, so that no fence and no later work can pass a part.
     """
 
+    kind = "command list"
     is_transfer = True  # Its own dispatch does nothing, and needs no slot.
     #: The part under way, and what lets this task go on after the last.
     _part: Task | None = None
@@ -69,7 +70,7 @@ class ListTask(Task):
             self._executor.loop.after_reading(partial(self._finish, client_error_or_exit(error)))
             return
         part.flow, part.exclusive, part.client, part.timed = self.flow, self.exclusive, self.client, True
-        part.counters = [Counters(), *part.counters]
+        part.counters, part.timeline = [Counters(), *part.counters], self.timeline
         part.watch(self._part_ended)
         self._executor.accept(part, self._parts)
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from cotile_proto.errors import Cancelled, Error, RunFailed
 from cotile_proto.ipc import packets
+from cotile_proto.v1.trace_pb2 import Phase
 from cotiled.drivers.base import Engine, Operation, Stream, Value
 from cotiled.logs import log
 from cotiled.tile.ops.batcher import Choice, Traits
@@ -13,14 +14,16 @@ from cotiled.tile.ops.batching import Batch, traits_of
 from cotiled.tile.ops.outputs import Answer
 from cotiled.tile.ops.prepared import PreparedRun
 from cotiled.tile.scheduling.chains import stream_share
-from cotiled.tile.scheduling.loop import unlocked
+from cotiled.tile.scheduling.loop import clock, unlocked
 from cotiled.tile.scheduling.task import Replies, Resume, Task, client_error_or_exit
+from cotiled.tile.scheduling.timeline import Kind, run_recorded
 
 #: What a run fills of a batch if its inputs have no first axis in common.
 _LEAST_SHARE = 1 / 64
 
 
 class RunTask(Task):
+    kind = "run"
     _engine: Engine
     #: The reply, once the run has succeeded.
     result: Answer = (b"", None)
@@ -52,6 +55,17 @@ class RunTask(Task):
     def traits(self) -> Traits:
         return traits_of(self.prepared)
 
+    @property
+    def model(self) -> int:
+        return self._model.id
+
+    def first_phase(self) -> Kind:
+        return Phase.RUNNING if self.stream else Phase.COPYING
+
+    def _enter(self, phase: Kind) -> None:
+        if timeline := self.timeline:
+            timeline.enter(phase, clock())
+
     def lead(self, choice: Choice) -> None:
         self._choice = choice
 
@@ -69,6 +83,7 @@ class RunTask(Task):
         if not model.is_wanted(plan.variant) and (warning := model.note_shape_churn(plan.sizes)):
             log.warning(warning, model=model.id)
             self._warn(warning)
+        self._enter(Phase.WAITING_FOR_A_COMPILE)
         model.want(plan.variant, partial(self._engine_came, resume))
 
     def _engine_came(self, resume: Resume, error: Error | None) -> None:
@@ -87,7 +102,7 @@ class RunTask(Task):
                 if self.prepared.has_deferred:
                     self.prepared.forget_inputs()
             return
-        batch = Batch(self._model, self._choice)
+        batch = Batch(self._model, self._choice, [timeline for task in tasks if (timeline := task.timeline)])
         del self._choice  # It holds an engine, which may be dropped.
         for task in tasks:
             task._batch = batch, tasks
@@ -97,6 +112,9 @@ class RunTask(Task):
         finally:
             for task in tasks:
                 task._batch, task._started = None, True
+        if not shares:
+            for task in tasks:
+                task._enter(Phase.WAITING_FOR_THE_TILE)
         for index, task in enumerate(tasks):
             try:  # If the batch failed, each runs by itself, so that only a bad request fails.
                 if not task.stopped:
@@ -104,6 +122,8 @@ class RunTask(Task):
                     task._deliver(shares[index] if shares else task._run(contended))
             except Exception as error:
                 task.error = client_error_or_exit(error)
+            if not shares:
+                task._enter(Phase.WAITING_FOR_THE_TILE)
         if not shares and not any(task.error or task.stopped for task in tasks):
             batch.note_futile()
 
@@ -122,6 +142,8 @@ class RunTask(Task):
         call = self.prepared.call(self._engine)
         if self.stopped:
             raise Cancelled("the run was stopped")  # Not `stopped` itself: a traceback on that would hold the arrays.
+        if timeline := self.timeline:
+            return run_recorded(call, contended, [timeline])
         return call.run(contended)
 
     @unlocked

@@ -32,8 +32,9 @@ class ModelHandle:
         self._bounds, self._analysis = bounds, signature.analysis
         self.contract = Contract(signature, bounds)
         self.padding = Padding(signature, command.serving, bounds)
-        #: The engine that holds this handle's state, if the model has one.
+        #: The engine that holds this handle's state, if the model has one, or that profiles its runs.
         self.own_engine: Engine | None = None
+        self.seed = command.serving.seed if command.serving.HasField("seed") else None
         firsts = {port.shape[0].name for port in signature.inputs if port.shape}
         #: The engine may have been compiled for the bounds, so a batch keeps within them too.
         self.most_rows = min((bound.upper or 1 for dim, bound in bounds.items() if dim in firsts), default=math.inf)

@@ -30,6 +30,7 @@ class Transfer(Task):
 
 
 class AllocateTask(Transfer):
+    kind = "allocate"
     _buffer: Buffer
 
     def __init__(self, replies: Replies, request: int, size: int, buffers: BufferTable) -> None:
@@ -52,6 +53,7 @@ class _ViewTransfer(Transfer):
 
 
 class ReadTask(_ViewTransfer):
+    kind = "read"
     _result: Answer
 
     @unlocked
@@ -66,6 +68,8 @@ class ReadTask(_ViewTransfer):
 
 
 class WriteTask(_ViewTransfer):
+    kind = "write"
+
     def __init__(self, replies: Replies, request: int, view: View, data: Array, buffers: BufferTable) -> None:
         super().__init__(replies, request, view, buffers)
         view.check_writable()

@@ -8,6 +8,7 @@ from typing import Any
 
 from cotile_proto.errors import Cancelled, DependencyFailed, Error, Timeout
 from cotile_proto.v1.model_pb2 import Device
+from cotile_proto.v1.trace_pb2 import Phase
 from cotiled import policies
 from cotiled.config.settings import LiveSettings
 from cotiled.logs import log
@@ -15,8 +16,9 @@ from cotiled.tile.scheduling import chains
 from cotiled.tile.scheduling.loop import Action, EventLoop, clock, unlocked
 from cotiled.tile.scheduling.own_task import OwnTask
 from cotiled.tile.scheduling.queues import Barrier, Immediate, InOrder, OutOfOrder, Queue
+from cotiled.tile.scheduling.recorder import Recorder
 from cotiled.tile.scheduling.scheduler import Dispatch, Scheduler
-from cotiled.tile.scheduling.stats import Statistics
+from cotiled.tile.scheduling.stats import Statistics, count, count_outcome
 from cotiled.tile.scheduling.task import ENDED, READY, RUNNING, WAITING, DeviceFull, Task, client_error_or_exit
 
 _TRANSFERS_AT_ONCE = 4
@@ -51,12 +53,26 @@ class Executor:
         self.abandoned: dict[Dispatch[Task], bool] = {}
         #: What waits for each running dispatch to end.
         self._awaited: dict[Dispatch[Task], list[Barrier]] = {}
+        self.recorder: Recorder | None = None
 
     def reconfigure(self) -> None:
         """Applies new settings. A policy that is switched on covers the work that waits, too."""
         self.scheduler.batch_wait = self._settings.now.batch_wait
         for task in self.unfinished():
             self._apply_policy(task)
+
+    def record(self, recorder: Recorder) -> None:
+        """Starts or stops recording, as the recorder now wants. It covers the work that is here already."""
+        self.recorder = recorder if recorder.wanted() else None
+        tasks = self.unfinished()
+        recorder.unfollow(task for task in tasks if not recorder.records(task.client))
+        fresh = {task for task in tasks if not task.timeline} if self.recorder else set()
+        for task in fresh:
+            recorder.follow(task, Phase.WAITING_FOR_EARLIER_WORK if task.blockers else Phase.WAITING_FOR_THE_TILE)
+        for dispatch in self.running():
+            for task in fresh.intersection(dispatch.works):
+                if task.timeline:
+                    task.timeline.enter(Phase.COPYING if task.is_transfer else Phase.RUNNING, dispatch.started)
 
     def _apply_policy(self, task: Task) -> None:
         task.exclusive = policies.runs_exclusively(self._settings.now, task.exclusive)
@@ -92,12 +108,15 @@ class Executor:
             task.deadline = task.arrived + timeout
             cancel_timer = self.loop.at(task.deadline, lambda: self._expire(task))
             task.watch(lambda _: cancel_timer())
+        if self.recorder:
+            blocked = task.blockers > 1
+            self.recorder.follow(task, Phase.WAITING_FOR_EARLIER_WORK if blocked else Phase.WAITING_FOR_THE_TILE)
         self.unblock(task)
 
     def load(self, work: Callable[[], Any], then: Callable[[Any], object]) -> None:
         """Has the driver load something. `then` gets the result or the exception, under the lock."""
         if policies.covers_loads(self._settings.now, self._device):
-            task = OwnTask(work, then)
+            task = OwnTask("load", work, then)
             task.is_transfer = True
             self.accept(task, self._loads)
         else:
@@ -105,7 +124,7 @@ class Executor:
 
     def pause(self, wait: Action) -> None:
         """Keeps all other work off the tile while `wait` runs."""
-        task = OwnTask(wait, lambda _: None)
+        task = OwnTask("pause", wait, lambda _: None)
         task.exclusive, task.isolation = True, math.inf
         self.accept(task, self._pauses)
 
@@ -113,6 +132,8 @@ class Executor:
         task.blockers -= 1
         if task.blockers or task.state != WAITING:
             return
+        if task.timeline:
+            task.timeline.enter(Phase.WAITING_FOR_THE_TILE, clock())
         if not task.is_ready():
             task.blockers = 1
             task.wait(partial(self.resume, task))
@@ -200,9 +221,19 @@ class Executor:
         """Calls `action` when the transfers that need no slot have ended."""
         self.after_tasks([*self._transfers, *(each.works[0] for each in self._running_transfers)], action)
 
-    def after_all_work(self, action: Action) -> None:
-        """Calls `action` when all the work that any client has sent so far has ended."""
-        self.loop.after_reading(lambda: self.after_queues(self.queues, action))
+    def after_all_work(self, action: Action, client: int = 0) -> None:
+        """The LTS fence, for a free of `client`'s: calls `action` when all that any client has sent has ended."""
+        began, recorder = clock(), self.recorder
+        timeline = recorder.open(client, "free", 0, Phase.WAITING_IN_A_FENCE, began) if recorder else None
+
+        def passed() -> None:
+            self.statistics.fences += 1
+            self.statistics.fence_seconds += clock() - began
+            if recorder and timeline:
+                recorder.close(timeline)
+            action()
+
+        self.loop.after_reading(lambda: self.after_queues(self.queues, passed))
 
     def after_seconds(self, seconds: float, action: Action) -> Action:
         return self.loop.after_seconds(seconds, action)
@@ -262,9 +293,13 @@ class Executor:
 
     @unlocked
     def execute(self, dispatch: Dispatch[Task]) -> None:
+        if recorder := self.recorder:
+            recorder.dispatched(dispatch)
         try:
             if dispatch.works[0].stream:
                 dispatch.reached = self.chains.execute(dispatch.works)
+                if recorder:
+                    recorder.chain_ended(dispatch)
             else:
                 dispatch.works[0].execute(dispatch.works, self.scheduler.is_contended(dispatch.slots))
         except Exception as error:
@@ -290,17 +325,20 @@ class Executor:
             if task.error is None:
                 task.cost.learn(elapsed)
                 if task.timed:  # A chain may have timed it already, from the chain's own start.
-                    delay, run = task.timing or (0.0, elapsed)
+                    delay, run = task.timing or (0.0, now - dispatch.started if task.batched else elapsed)
                     task.timing = dispatch.started - task.arrived + delay, run
             elif task.stopped:
                 task.error = task.stopped
             elif self._retry(task):
                 task.state, task.blockers, task.error = WAITING, 1, None
+                if task.timeline:
+                    task.timeline.enter(Phase.WAITING_FOR_THE_TILE, now)
                 continue
             self._end(task, seconds, now)
         tasks[0].replies.flush()
-        for barrier in self._awaited.pop(dispatch, ()):
-            barrier.arrive()
+        if self._awaited:
+            for barrier in self._awaited.pop(dispatch, ()):
+                barrier.arrive()
 
     def _retry(self, task: Task) -> bool:
         if not isinstance(task.error, DeviceFull) or task.given_room or not task.can_repeat():
@@ -320,9 +358,9 @@ class Executor:
         else:
             task.replies.fail(task.request, task.error)
         if task.counters:
-            self.statistics.count(task.counters, seconds, now - task.arrived, task.error is not None)
-            if task.batched:
-                self.statistics.count_batched(task.counters)
+            count(task.counters, seconds, now - task.arrived)
+            if task.batched or task.error:
+                count_outcome(task.counters, failed=task.error is not None, batched=task.batched)
         for resource in task.resources:
             resource.users.discard(task)
         if watchers := task.watchers:

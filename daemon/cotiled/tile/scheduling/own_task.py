@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from cotile_proto.v1.tile_pb2 import NORMAL
+from cotile_proto.v1.trace_pb2 import Phase
 from cotiled.tile.scheduling.cost import Cost
 from cotiled.tile.scheduling.loop import unlocked
 from cotiled.tile.scheduling.scheduler import Flow
 from cotiled.tile.scheduling.task import NoReplies, Task
+from cotiled.tile.scheduling.timeline import Kind
 
 
 class OwnTask(Task):
@@ -16,11 +18,18 @@ class OwnTask(Task):
     #: The front bounds its time, which may be far more than a submission's.
     watched = False
 
-    def __init__(self, work: Callable[[], Any], then: Callable[[Any], object]) -> None:
+    def __init__(self, kind: str, work: Callable[[], Any], then: Callable[[Any], object]) -> None:
         super().__init__(NoReplies(), 0, Cost(1.0))
-        self._work, self.flow = work, Flow(NORMAL)
+        self._kind, self._work, self.flow = kind, work, Flow(NORMAL)
         self._outcome: list[Any] = []
         self.watch(lambda _: then(self.error or self._outcome.pop()))
+
+    @property
+    def kind(self) -> str:
+        return self._kind
+
+    def first_phase(self) -> Kind:
+        return Phase.RUNNING
 
     @unlocked
     def execute(self, tasks: Sequence[Self], contended: bool) -> None:

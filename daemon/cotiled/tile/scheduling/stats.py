@@ -8,33 +8,41 @@ from cotile_proto.v1.status_pb2 import Usage
 class Counters:
     """The counts of one client, one model, or the whole tile."""
 
-    __slots__ = ("device_seconds", "failures", "latency_seconds", "merged", "requests")
+    __slots__ = ("device_seconds", "failures", "histogram", "latency_seconds", "merged")
 
     def __init__(self) -> None:
-        self.requests = self.failures = self.merged = 0
+        #: Entry i counts the requests that were answered in under 2^i microseconds, and not in half of that.
+        self.histogram = [0] * 48
+        self.failures = self.merged = 0
         self.device_seconds = self.latency_seconds = 0.0
 
+    @property
+    def requests(self) -> int:
+        return sum(self.histogram)
+
     def usage(self, queued: int) -> Usage:
-        return Usage(queued=queued, **{name: getattr(self, name) for name in self.__slots__})
+        counts = ("requests", "failures", "merged", "device_seconds", "latency_seconds")
+        return Usage(queued=queued, **{name: getattr(self, name) for name in counts})
+
+
+def count(counters: Sequence[Counters], seconds: float, latency: float) -> None:
+    bucket = int(latency * 1e6).bit_length()
+    for each in counters:
+        each.histogram[bucket] += 1
+        each.device_seconds += seconds
+        each.latency_seconds += latency
+
+
+def count_outcome(counters: Sequence[Counters], *, failed: bool, batched: bool) -> None:
+    for each in counters:
+        each.failures += failed
+        each.merged += batched
 
 
 class Statistics:
     def __init__(self) -> None:
         self.total = Counters()
-        #: Entry i counts the requests that were answered in under 2^i microseconds, and not in half of that.
-        self.histogram = [0] * 48
+        #: The LTS fences that have passed, and the time that frees waited in them.
+        self.fences, self.fence_seconds = 0, 0.0
         #: Called when memory, or what is loaded, has changed.
         self.changed: Callable[[], object] = lambda: None
-
-    def count(self, counters: Sequence[Counters], seconds: float, latency: float, failed: bool) -> None:
-        self.histogram[int(abs(latency) * 1e6).bit_length()] += 1
-        for each in counters:
-            each.requests += 1
-            each.device_seconds += seconds
-            each.latency_seconds += latency
-            if failed:
-                each.failures += 1
-
-    def count_batched(self, counters: Sequence[Counters]) -> None:
-        for each in counters:
-            each.merged += 1

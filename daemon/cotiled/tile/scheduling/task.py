@@ -7,6 +7,7 @@ from typing import Any, Protocol, Self
 from cotile_proto.errors import DeviceLost, Error, LimitExceeded, from_failure, to_failure
 from cotile_proto.ipc import packets
 from cotile_proto.v1.service_pb2 import Reply
+from cotile_proto.v1.trace_pb2 import Phase
 from cotiled.child import CONTEXT_LOST
 from cotiled.drivers.base import Operation, Stream
 from cotiled.logs import log
@@ -15,6 +16,7 @@ from cotiled.tile.scheduling.loop import unlocked
 from cotiled.tile.scheduling.queues import Queue
 from cotiled.tile.scheduling.scheduler import Flow
 from cotiled.tile.scheduling.stats import Counters
+from cotiled.tile.scheduling.timeline import Kind, Timeline
 
 WAITING, READY, RUNNING, ENDED = range(4)
 
@@ -112,7 +114,7 @@ class Task:
     given_room = False
     #: Whose it is; 0 for the worker's own.
     client = 0
-    #: Whether its answer has its timing, as that of work in a queue does.
+    #: Whether its answer has its timing, as that of work in a queue always does.
     timed = False
     timing: Timing | None = None
     #: The kernels that its operation launches.
@@ -120,6 +122,8 @@ class Task:
     #: Set if one of those can print: what gets the text, and the text.
     on_print: Callable[[str], object] | None = None
     printed = ""
+    #: Set while it is being recorded.
+    timeline: Timeline | None = None
 
     queue: "Queue[Task]"
     flow: Flow
@@ -131,6 +135,20 @@ class Task:
 
     def watch(self, watcher: "Callable[[Task], object]") -> None:
         self.watchers = [*self.watchers, watcher]
+
+    @property
+    def kind(self) -> str:
+        """What a trace calls it."""
+        raise NotImplementedError
+
+    @property
+    def model(self) -> int:
+        """The id of the model that it runs, if it does."""
+        return 0
+
+    def first_phase(self) -> Kind:
+        """What it does when it is dispatched."""
+        return Phase.COPYING
 
     def is_ready(self) -> bool:
         """Whether it has what it needs to run. If not, `wait` is called."""

@@ -24,6 +24,7 @@ from cotiled.tile.ops.shape_plan import ModelHandle
 from cotiled.tile.scheduling.executor import Executor
 from cotiled.tile.scheduling.loop import unlocked
 from cotiled.tile.scheduling.queues import Barrier
+from cotiled.tile.scheduling.recorder import Recorder
 from cotiled.tile.server.channel import Channel
 from cotiled.tile.server.handler import ClientHandler
 from cotiled.tile.server.heartbeat import Heartbeat
@@ -31,6 +32,8 @@ from cotiled.tile.server.loader import Loaded, Loader
 
 #: The one user that all guests count as. Anybody can become a guest, so they share no buffers.
 _GUESTS = "guest"
+#: Records are dropped while this many messages wait for the front.
+_MOST_UNREAD = 256
 
 
 class Control:
@@ -47,6 +50,8 @@ class Control:
         self._users: dict[str, Totals] = {}
         self._shared: dict[str, SharedBuffers] = {}
         self._models: dict[int, ModelInstance] = {}
+        self._recorder = Recorder(self._loop, settings, self._report)
+        executor.record(self._recorder)
 
     def start(self, command: int) -> None:
         """Answers the command that opened the device, and starts the heartbeat."""
@@ -59,6 +64,7 @@ class Control:
         if command.settings:
             self._settings.now = Settings.from_json(command.settings)
             self._executor.reconfigure()
+            self._record()
             logs.configure(self._settings.now, "worker")
         match command.WhichOneof("kind"):
             case "load" if command.load.wanted.HasField("batch"):
@@ -93,6 +99,10 @@ class Control:
             case "journal" if fd is not None:
                 self._executor.chains.journal.share(fd)
                 self._answer(command.id)
+            case "traced":
+                self._recorder.trace(command.traced)
+                self._record()
+                self._answer(command.id)
             case "dismiss" if command.dismiss in self._clients:
                 self._clients[command.dismiss].disconnect()
                 self._answer(command.id)
@@ -103,6 +113,15 @@ class Control:
     def _tell_front(self, response: pb.Response) -> None:
         self._front.send(response.SerializeToString())
 
+    def _report(self, records: pb.Response) -> None:
+        if len(self._front.backlog) < _MOST_UNREAD:
+            self._tell_front(records)
+
+    def _record(self) -> None:
+        """Applies a change in who is recorded, to the unfinished work and to the runs that lanes repeat."""
+        self._executor.record(self._recorder)
+        self._invalidate(self._executor)
+
     def _answer(self, command: int, error: Error | None = None, report: Record | None = None) -> None:
         if command:
             self._tell_front(pb.Response(id=command, failure=to_failure(error) if error else None, record=report))
@@ -112,8 +131,11 @@ class Control:
             earlier.disconnect()
         quota = Quota(admit.client, self._users.setdefault(admit.user, Totals()), self._settings)
         shared = None if admit.user == _GUESTS else self._shared.setdefault(admit.user, SharedBuffers())
-        client = ClientHandler(quota, self._executor, self._allocator, self._settings, shared, self._tell_front)
+        client = ClientHandler(
+            quota, self._executor, self._allocator, self._loader, self._settings, shared, self._tell_front
+        )
         self._clients[admit.client] = client
+        self._recorder.admit(admit.client, admit.user, self._clients.keys())
         client.serve(sock, relayed=admit.relayed, left=partial(self._clients.pop, admit.client))
 
     def _invalidate(self, thing: object) -> None:
@@ -205,9 +227,8 @@ class Control:
                         barrier.expect()
                         model.want(variant, came)
                 if message.own_state and model.record.HasField("random") and not model.per_shape:
-                    seed = message.serving.seed if message.serving.HasField("seed") else None
                     barrier.expect()
-                    self._loader.load(model.folder, model.record, seed, opened)
+                    self._loader.load(model.folder, model.record, handle.seed, opened)
         except Error as error:
             errors.append(error)
         barrier.arrive()

@@ -28,12 +28,14 @@ from cotiled.tile.server.channel import Channel
 from cotiled.tile.server.client import ClientResources
 from cotiled.tile.server.command_handler import CommandHandler
 from cotiled.tile.server.lanes import Lanes
+from cotiled.tile.server.loader import Loader
 from cotiled.tile.server.message import Message
+from cotiled.tile.server.profile_handler import ProfileHandler
 from cotiled.tile.server.submissions import SubmissionOptions, Submissions
 
 
 class ClientHandler:
-    """Serves one client. An operation's method, here or in the two other handlers, is `on_` and its field's name."""
+    """Serves one client. An operation's method, here or in another handler, is `on_` and its field's name."""
 
     _channel: Channel
     _buffers: BufferHandler
@@ -45,12 +47,14 @@ class ClientHandler:
         quota: Quota,
         executor: Executor,
         allocator: Allocator,
+        loader: Loader,
         settings: LiveSettings,
         shared: SharedBuffers | None,
         tell_front: Callable[[Response], object],
     ) -> None:
         """`shared` has the buffers of the client's user; a guest has none."""
         self._quota, self._executor, self._settings, self._shared = quota, executor, settings, shared
+        self._loader = loader
         self.resources = ClientResources(
             quota, executor, allocator, settings, shared or SharedBuffers(), self.invalidate
         )
@@ -73,9 +77,12 @@ class ClientHandler:
         self.resources.arenas.notify = self._channel.reply
         parts = self._channel, self.resources, self._submissions, self._executor
         self._buffers, self._commands = BufferHandler(*parts, self._shared), CommandHandler(*parts, self._settings)
+        profiles = ProfileHandler(
+            self._channel, self.resources, self._submissions, self._loader, self._settings, self.invalidate
+        )
         self._methods = {
             name.removeprefix("on_"): getattr(handler, name)
-            for handler in (self, self._buffers, self._commands)
+            for handler in (self, self._buffers, self._commands, profiles)
             for name in vars(type(handler))
             if name.startswith("on_")
         }

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
+import numpy as np
+
 from cotile_proto.v1.internal_pb2 import Response
 from cotile_proto.v1.status_pb2 import Memory
 from cotiled.drivers.base import MemoryInfo
@@ -69,11 +71,14 @@ class Heartbeat:
             device.memory.shared_bytes += quota.shared
         for model in self._models:
             usage = model.counters.usage(queued[model.counters])
-            statistics.models.add(
+            shown = statistics.models.add(
                 id=model.id, usage=usage, variants=model.variants(), not_merged=model.why_not_batched()
             )
+            if usage.requests:
+                shown.latency_histogram.extend(np.trim_zeros(model.counters.histogram, "b"))
         device.usage.CopyFrom(executor.statistics.total.usage(len(tasks)))
-        device.latency_histogram.extend(executor.statistics.histogram)
+        device.latency_histogram.extend(executor.statistics.total.histogram)
+        device.usage.fences, device.usage.fence_seconds = executor.statistics.fences, executor.statistics.fence_seconds
         device.memory.allocated_bytes, device.memory.held_back_bytes = allocator.allocated, allocator.held_back
         device.memory.pooled_bytes = allocator.pool.size
         if self._memory:

@@ -15,7 +15,7 @@ from cotiled.tile.scheduling.task import Task, client_error_or_exit
 from cotiled.tile.server.cache import PreparedCache
 from cotiled.tile.server.channel import Channel
 from cotiled.tile.server.client import ClientResources
-from cotiled.tile.server.inline import RepeatedRun
+from cotiled.tile.server.inline import RepeatedRun, TimedRun
 from cotiled.tile.server.message import Message
 from cotiled.tile.server.submissions import SubmissionOptions, Submissions
 
@@ -95,8 +95,12 @@ class Lanes:
         submit = partial(self._submit, prepared, options, message.weight, message.arenas_used)
         if prepared.repeatable and message.fd is None and len(data) < _LONGEST_CACHED:
             counters = self._submissions.counters(prepared.handle.model)
-            repeated = RepeatedRun(prepared, options, self._executor, counters, submit)
-            uses = [prepared.handle, prepared.handle.model, options.queue, *message.arenas_used]
+            executor, client = self._executor, self._resources.quota.client
+            parts = prepared, options, executor, counters, submit
+            timed = options.timed or (executor.recorder and executor.recorder.records(client))
+            repeated = TimedRun(client, *parts) if timed else RepeatedRun(*parts)
+            # The executor stands for who is recorded.
+            uses = [prepared.handle, prepared.handle.model, options.queue, executor, *message.arenas_used]
             self._runs.put(data, repeated, uses, prepared.plan.footprint)
         elif message.request.id and not prepared.into:
             self._kept[lane] = message.request.id, prepared.new_buffers.named

@@ -1,6 +1,7 @@
 """Loads and unloads engines, and makes room on a device that is full."""
 
 import itertools
+import weakref
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from cotile_proto.v1.internal_pb2 import Response
 from cotile_proto.v1.model_pb2 import Record
 from cotile_proto.v1.values_pb2 import Empty
 from cotiled import host
-from cotiled.drivers.base import Engine, Program
+from cotiled.drivers.base import Engine, Profiler, Program
 from cotiled.tile.memory.allocator import Allocator
 from cotiled.tile.memory.releaser import Releaser
 from cotiled.tile.scheduling.executor import Executor
@@ -18,6 +19,7 @@ from cotiled.tile.scheduling.loop import Action, unlocked
 from cotiled.tile.scheduling.task import DeviceFull, client_error_or_exit
 
 Loaded = Engine | Program | Error
+Profiled = tuple[Engine, Profiler]
 
 
 class Loader:
@@ -30,8 +32,28 @@ class Loader:
         executor.make_room = self.make_room
 
     def load(self, folder: Path, record: Record, seed: int | None, then: Callable[[Loaded], object]) -> None:
+        self._load(partial(self._allocator.driver.load, folder, record, seed), then)
+
+    def load_profiled(
+        self, folder: Path, record: Record, seed: int | None, memory: int, then: Callable[[Profiled | Error], object]
+    ) -> None:
+        profilers: list[Profiler] = []
+
+        @unlocked
+        def load() -> Engine:
+            engine, profiler = self._allocator.driver.load_profiled(folder, record, seed, memory)
+            profilers.append(profiler)
+            return engine
+
+        def loaded(outcome: Loaded) -> None:
+            assert not isinstance(outcome, Program)
+            then(outcome if isinstance(outcome, Error) else (outcome, profilers.pop()))
+
+        self._load(load, loaded)
+
+    def _load(self, load: Callable[[], Engine | Program], then: Callable[[Loaded], object]) -> None:
         def attempt(*, last: bool) -> None:
-            self._executor.load(partial(self._open, folder, record, seed), partial(ended, last))
+            self._executor.load(partial(self._open, load), partial(ended, last))
 
         def ended(last: bool, outcome: Engine | Program | Exception) -> None:
             if isinstance(outcome, DeviceFull) and not last:
@@ -42,15 +64,19 @@ class Loader:
         attempt(last=False)
 
     @unlocked
-    def _open(self, folder: Path, record: Record, seed: int | None) -> Engine | Program:
+    def _open(self, load: Callable[[], Engine | Program]) -> Engine | Program:
         guard, with_lock, number = self._allocator.guard, self._executor.loop.with_lock, next(self._numbers)
         with_lock(partial(self._tell_front, Response(load_began=number)))
         try:
             with guard.probing("the model"):
-                return guard.wrap(guard.driver.load(folder, record, seed))
+                return guard.wrap(load())
         finally:
             host.trim_heap()  # An engine packs each weight before it finds it packed on disk.
             with_lock(partial(self._tell_front, Response(load_ended=number)))
+
+    def when_dropped(self, engine: Engine, action: Action) -> None:
+        """Calls `action`, under the lock, once nothing holds the engine."""
+        weakref.finalize(engine, self._releaser.free, partial(self._executor.loop.with_lock, action))
 
     def unload(self, held: list[object], then: Action) -> None:
         """Frees what `held` has, and calls `then` when its memory is back."""

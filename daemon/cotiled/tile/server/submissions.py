@@ -33,6 +33,8 @@ class SubmissionOptions(NamedTuple):
     exclusive: bool
     retries: int
     ticket: int
+    #: Whether the answer has the timing.
+    timed: bool
 
 
 class Submissions:
@@ -65,7 +67,9 @@ class Submissions:
             raise InvalidArgument(f"a time-out must be a positive number of seconds, not {timeout}")
         after, retries = tuple(message.after), message.retries
         exclusive = message.alone or retries > 0
-        return SubmissionOptions(queue, bool(message.queue), flow, after, timeout, exclusive, retries, message.ticket)
+        in_queue = bool(message.queue)
+        timed = in_queue or message.timed
+        return SubmissionOptions(queue, in_queue, flow, after, timeout, exclusive, retries, message.ticket, timed)
 
     def counters(self, model: ModelInstance | None) -> Sequence[Counters]:
         shared = self._executor.statistics.total, self._resources.counters
@@ -73,7 +77,7 @@ class Submissions:
 
     def submit(self, task: Task, options: SubmissionOptions, model: ModelInstance | None, weight: int = 0) -> None:
         """Accepts work that came with a Submission. `weight` is the memory that its data takes until it ends."""
-        task.flow, task.exclusive, task.timed = options.flow, options.exclusive, options.in_queue
+        task.flow, task.exclusive, task.timed = options.flow, options.exclusive, options.timed
         if model or task.stream:
             task.counters = self.counters(model)
         if options.retries and model:
