@@ -25,7 +25,7 @@ rm -rf $(@D) $(@D).partial
 mv $(@D).partial $(@D)
 endef
 
-.PHONY: demo test test-gpu test-cuda lint conformance sycl-models soak apps apps-light bench bench-peers protos
+.PHONY: demo test test-slurm test-gpu test-cuda lint conformance sycl-models soak apps apps-light bench bench-peers protos
 .NOTPARALLEL:
 
 demo: .venv-demo/ready
@@ -37,6 +37,9 @@ test: .venv/ready
 test-gpu: .venv/ready test-cuda
 	$(RUN) -m tests.gpu.standins setup
 	$(RUN) -m pytest -n 2 --dist loadfile tests/gpu $(ARGS)
+
+test-slurm: .venv/ready
+	$(RUN) -m pytest tests/slurm $(ARGS)
 
 test-cuda: .venv-cuda/ready
 	.venv-cuda/bin/python -m pytest tests/cuda $(ARGS)

@@ -14,12 +14,14 @@ import pytest
 
 from tests.daemon import alive, until
 
+_NOT_INHERITED = ("COTILE_", "SLURM_", "PBS_", "LSB_", "LSF_", "FLUX_")
+
 
 class Home:
     def __init__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="cotile-"))
         self.sockets = self.folder / "cotile"
-        self.env = {name: value for name, value in os.environ.items() if not name.startswith(("COTILE_", "SLURM_"))}
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         self.env |= {"XDG_RUNTIME_DIR": str(self.folder), "XDG_CACHE_HOME": str(self.folder / "cache")}
 
     def run(self, *command, env=None, **options):

@@ -1,10 +1,11 @@
 """Where a daemon lives when nobody says. The client and the daemon must agree on it."""
 
 import os
+import re
 import stat
-from collections.abc import Mapping
 from pathlib import Path
 
+from cotile_proto.batch_jobs import job_of
 from cotile_proto.errors import PermissionDenied
 
 SYSTEM_SOCKET = "/run/cotile/cotile.sock"
@@ -21,15 +22,20 @@ def direct_socket(socket: str) -> str:
     return socket + ".direct"
 
 
-def batch_job(environment: Mapping[str, str] = os.environ) -> str:
-    """The Slurm or PBS job that a process belongs to, as part of a file name."""
-    job = environment.get("SLURM_JOB_ID") or environment.get("PBS_JOBID", "").partition(".")[0]
-    return "".join(c if c.isalnum() else "_" for c in job)[:32]
+def settings_file(socket: str) -> str:
+    """Where a user's own daemon keeps a copy of its settings while it runs."""
+    return socket + ".toml"
+
+
+def job_of_socket(socket: str) -> str:
+    """The batch job that a socket is named for, or ""."""
+    found = re.fullmatch(r"job-(\w+)\.sock", os.path.basename(socket))
+    return found[1] if found else ""
 
 
 def user_socket() -> str:
     """The path of the user's own socket: one for each user of a host, or within a batch job one for each job."""
-    name = f"job-{job}.sock" if (job := batch_job()) else "cotile.sock"
+    name = f"job-{job}.sock" if (job := job_of(os.environ)) else "cotile.sock"
     runtime = os.environ.get("XDG_RUNTIME_DIR", "")
     path = os.path.join(runtime, "cotile", name)
     if os.path.isabs(runtime) and len(os.fsencode(path)) <= LONGEST_SOCKET_PATH and _is_own_folder(runtime):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import cotile
-from cotile._discovery.options import LOCAL_RANKS
+from cotile_proto.batch_jobs import LOCAL_RANKS
 from cotiled import host
 from tests import models
 from tests.daemon import Daemon, until

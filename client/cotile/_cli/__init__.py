@@ -5,7 +5,21 @@ import warnings
 
 import typer
 
-from cotile._cli import admin, check, compiling, doctor, execute, models, reports, top, trace, units
+from cotile._cli import (
+    admin,
+    check,
+    clients,
+    compiling,
+    daemons,
+    doctor,
+    execute,
+    models,
+    reports,
+    starting,
+    top,
+    trace,
+    units,
+)
 from cotile._cli.common import complain
 from cotile._cli.usage import App
 from cotile_proto import __version__
@@ -25,10 +39,15 @@ for _command in (
     compiling.compile,
     admin.policy,
     admin.reload,
+    clients.disconnect,
+    admin.drain,
     admin.stop,
+    daemons.daemons,
+    starting.wait,
     units.systemd,
 ):
     app.command()(_command)
+app.command(context_settings=starting.SETTINGS)(starting.start)
 app.command("exec", context_settings=execute.SETTINGS)(execute.execute)
 app.add_typer(admin.cache, name="cache")
 

@@ -1,10 +1,12 @@
-"""`cotile policy`, `cotile cache`, `cotile reload` and `cotile stop`."""
+"""`cotile policy`, `cotile cache`, `cotile reload`, `cotile drain` and `cotile stop`."""
 
 import json
+import math
 import os
 import select
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Annotated, Any
 
 import typer
@@ -15,7 +17,7 @@ from cotile._cli.common import Address, Json, complain, running, show, table
 from cotile._cli.reports import describe_policy
 from cotile._cli.usage import App
 from cotile_proto.text import format_size, listed, parse_bool, parse_seconds, parse_size
-from cotile_proto.v1.service_pb2 import CacheRequest, ReloadRequest, Request, StopRequest
+from cotile_proto.v1.service_pb2 import CacheRequest, DrainRequest, ReloadRequest, Request, StopRequest
 
 cache = App("List, verify or prune the compile cache and the model store.")
 
@@ -52,17 +54,38 @@ def reload(
 
 def stop(address: Address = None) -> None:
     """Stop the daemon, and wait until it has finished the work in flight."""
-    with running(address) as client:
-        link, process = client._link(), None
-        with suppress(OSError):  # It may be on another host, or in another pid namespace.
-            process = os.pidfd_open(link.welcome.pid) if link.transport == "direct" else None
+    with running(address) as client, _until_exit(client, "stopped"):
         client._ask(Request(stop=StopRequest()))
-        while not link.calls.lost:
-            time.sleep(0.02)
+
+
+def drain(
+    timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Wait no longer than this. The daemon goes on draining.")
+    ] = None,
+    address: Address = None,
+) -> None:
+    """Have the daemon take no new clients and exit when the last has gone, and wait for that."""
+    seconds = math.inf if timeout is None else parse_seconds("--timeout", timeout)
+    with running(address) as client, _until_exit(client, "drained and stopped", seconds):
+        client._ask(Request(drain=DrainRequest()))
+        print("draining; `cotile status` shows the clients that are left", flush=True)
+
+
+@contextmanager
+def _until_exit(client: cotile.Client, outcome: str, seconds: float = math.inf) -> Iterator[None]:
+    """After the block, waits until the daemon has exited, and says so."""
+    link, process, give_up = client._link(), None, time.monotonic() + seconds
+    with suppress(OSError):  # It may be on another host, or in another pid namespace.
+        process = os.pidfd_open(link.welcome.pid) if link.transport == "direct" else None
+    yield
+    while not link.calls.lost:
+        if time.monotonic() >= give_up:
+            raise cotile.Timeout(f"the daemon has not exited within {seconds:g} s, and goes on draining")
+        time.sleep(0.02)
     if process is not None:
         select.select([process], [], [], 5)
     advice = link.welcome.advice
-    show("stopped" + f"; systemd leaves it down until you {advice.start}" * (advice.started_by == "systemd"))
+    show(outcome + f"; systemd leaves it down until you {advice.start}" * (advice.started_by == "systemd"))
 
 
 def _manage(address: str | None, as_json: bool, request: CacheRequest) -> list[dict[str, Any]]:

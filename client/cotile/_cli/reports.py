@@ -6,6 +6,7 @@ from typing import Any
 
 import cotile
 from cotile._api.reports import plain
+from cotile._cli.clients import identity, identity_columns
 from cotile._cli.common import Address, Json, complain, running, show, table
 from cotile._cli.tables import Table
 from cotile_proto.text import format_size
@@ -14,6 +15,11 @@ from cotile_proto.v1.service_pb2 import DevicesRequest, Request
 
 def describe_policy(policy: dict[str, bool]) -> str:
     return ", ".join(f"{name.replace('_', '-')} {'on' if on else 'off'}" for name, on in policy.items())
+
+
+def format_uptime(seconds: float) -> str:
+    whole = int(seconds)
+    return f"{whole // 3600}:{whole // 60 % 60:02}:{whole % 60:02}"
 
 
 def format_duration(seconds: float | None) -> str | None:
@@ -64,15 +70,16 @@ def status(address: Address = None, as_json: Json = False) -> None:
         "memory: " + ", ".join(f"{format_size(size)} {kind[:-6].replace('_', ' ')}" for kind, size in memory.items()),
         *(line for device in now["devices"] for line in describe_memory(device, device["usage"])),
     )
+    who = identity_columns(now["clients"])
     sections: dict[tuple[str, ...], list[Any]] = {
         ("DEVICE", "WORKER>", "CLIENTS>", "REQUESTS>", "QUEUED>", "RESTARTS>"): [
             (d["name"], d["worker_pid"], d["clients"], d["usage"]["requests"], d["usage"]["queued"], d["restarts"])
             for d in now["devices"]
         ],
-        ("CLIENT", "PID>", "DEVICE", "TRANSPORT", "REQUESTS>", "BUFFERS>"): [
+        ("ID>", *who, "DEVICE", "TRANSPORT", "REQUESTS>", "BUFFERS>"): [
             (
-                c["name"],
-                c["pid"],
+                c["id"],
+                *identity(c, who),
                 c["device"],
                 c["transport"],
                 c["usage"]["requests"],

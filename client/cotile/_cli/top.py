@@ -8,15 +8,16 @@ import sys
 import termios
 import time
 import tty
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Annotated, Any
 
 import typer
 
 import cotile
+from cotile._cli.clients import identity, identity_columns
 from cotile._cli.common import Address, render, running, styled
-from cotile._cli.reports import describe_memory, describe_policy, format_duration, model_name
+from cotile._cli.reports import describe_memory, describe_policy, format_duration, format_uptime, model_name
 from cotile._cli.tables import Table
 from cotile_proto import terminal
 from cotile_proto.text import format_size
@@ -24,6 +25,8 @@ from cotile_proto.text import format_size
 Report = dict[str, Any]
 
 _RATES = ("QUEUED>", "REQ/S>", "BUSY>", "MEAN>")
+#: The clients' columns that a narrow screen does without, in this order.
+_DISPENSABLE = ("MEAN>", "FAILED>", "QUEUED>")
 
 
 def top(
@@ -95,17 +98,18 @@ def frame(before: Report, now: Report, height: int = terminal.UNLIMITED, width: 
         (d["name"], d["worker_pid"], *rates(d, change), _p99(change["histogram"]), _memory(d), d["restarts"])
         for d, change in changes("devices", "name")
     ]
+    who = identity_columns(now["clients"])
     clients = [
-        (c["name"], c["pid"], c["device"], *rates(c, change), _memory(c), c["usage"]["failures"])
+        (*identity(c, who), c["device"], *rates(c, change), _memory(c), c["usage"]["failures"])
         for c, change in changes("clients", "id")
     ]
     models = [
         (model_name(m), m["device"], m["clients"], *rates(m, change), m["usage"]["failures"])
         for m, change in changes("models", "id") + changes("programs", "id")
     ]
-    memory, up = now["memory"], int(now["uptime_seconds"])
+    memory = now["memory"]
     parts: list[str | Table] = [
-        f"cotiled {now['version']}, pid {now['pid']}, up {up // 3600}:{up // 60 % 60:02}:{up % 60:02}; "
+        f"cotiled {now['version']}, pid {now['pid']}, up {format_uptime(now['uptime_seconds'])}; "
         + describe_policy(now["policy"]),
         f"clients {len(clients)}, models {len(models)}, compiling {now['totals']['compiling']}; "
         f"{format_size(memory['resident_bytes'])} resident, {format_size(memory['allocated_bytes'])} in buffers",
@@ -116,11 +120,22 @@ def frame(before: Report, now: Report, height: int = terminal.UNLIMITED, width: 
     ]
     parts.append(Table(("DEVICE", "WORKER>", *_RATES, "P99>", "MEMORY>", "RESTARTS>"), devices))
     lines = list(render(parts, width))
-    client_rows = Table(("CLIENT", "PID>", "DEVICE", *_RATES, "MEMORY>", "FAILED>"), clients).lay_out(width)
+    client_rows = _narrowed((*who, "DEVICE", *_RATES, "MEMORY>", "FAILED>"), clients, width)
     model_rows = Table(("MODEL", "DEVICE", "CLIENTS>", *_RATES, "FAILED>"), models).lay_out(width)
     room = height - len(lines)
     lines += _fitted(client_rows, max(room // 2, room - len(_fitted(model_rows, room, width))), width)
     return lines + _fitted(model_rows, height - len(lines), width)
+
+
+def _narrowed(columns: Sequence[str], rows: Sequence[Sequence[object]], width: int) -> list[list[str]]:
+    """Lays a table out without as many of the dispensable columns as it takes for each row to fit in a line."""
+    for count in range(len(_DISPENSABLE) + 1):
+        kept = [column not in _DISPENSABLE[:count] for column in columns]
+        headings, cells = itertools.compress(columns, kept), (list(itertools.compress(row, kept)) for row in rows)
+        table = Table(list(headings), cells).lay_out(width)
+        if all(len(lines) == 1 for lines in table):
+            break
+    return table
 
 
 def _fitted(table: list[list[str]], room: int, width: int) -> list[str]:

@@ -1,18 +1,21 @@
 """What a daemon takes from the process that starts it: the job's cores and devices, and nothing of one rank's."""
 
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from cotile._discovery import exec_settings
-from cotile._discovery.options import LOCAL_RANKS
-from cotile_proto.paths import batch_job
+from cotile_proto import processes
+from cotile_proto.batch_jobs import JOB_VARIABLES, LOCAL_RANKS, is_task, job_of, script_of, tasks_of
+from cotile_proto.processes import Process
 
 #: How the variables begin that launchers and hooks set for one process.
 _PERSONAL = (
     *("OMPI_", "OPAL_", "PMI_", "PMIX_", "MPI_", "MPICH_", "MPIR_", "I_MPI_", "HYDRA_", "MV2_", "PALS_", "FLUX_"),
-    *("SLURM_", "RANK", "WORLD_SIZE", "OMP_", "GOMP_", "KMP_", "MKL_NUM_THREADS", "COTILE_EXEC_", "COTILE_TILE"),
+    *("SLURM_", "JSM_", "LSF_PM_", "PBS_TASKNUM", "RANK", "WORLD_SIZE"),
+    *("OMP_", "GOMP_", "KMP_", "MKL_NUM_THREADS", "COTILE_EXEC_", "COTILE_TILE", "COTILED_"),
     *("LD_PRELOAD", "LD_AUDIT", "PYTHONINSPECT", "PYTHONWARNINGS", "NOTIFY_SOCKET", "WATCHDOG_", "LISTEN_"),
     *LOCAL_RANKS,
 )
@@ -23,33 +26,37 @@ _DEVICE_MASKS = (
 _PATHS = ("COTILE_CONFIG", "COTILE_CACHE_DIR", "COTILE_STATE_DIR")
 
 
-def _is_rank(environment: Mapping[str, str]) -> bool:
-    """Whether this is a rank's environment. Slurm numbers a batch script too, but that is in no step."""
-    return any(
-        name in environment and (name != "SLURM_LOCALID" or "SLURM_STEP_ID" in environment) for name in LOCAL_RANKS
-    )
+def _launchers() -> Iterator[Process]:
+    """This process's ancestors within its job that are no task, such as mpirun, and then the job's script.
+
+    The script is no ancestor where the batch system's own daemon starts the tasks, as under srun.
+    """
+    job, process = job_of(os.environ), processes.find(os.getppid())
+    while process and process.pid > 1 and (theirs := process.environment()) and job_of(theirs) == job:
+        if not is_task(theirs):
+            yield process
+        process = process.parent()
+    if script := script_of(os.environ):
+        yield script
 
 
-def _launchers() -> Iterator[tuple[int, dict[str, str]]]:
-    """This process's ancestors within its job that are no rank, such as mpirun and the job's script."""
-    pid, job = os.getppid(), batch_job()
-    with suppress(OSError):  # Another user's, such as the batch system's own.
-        while pid > 1:
-            entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
-            environment = dict(entry.partition("=")[::2] for entry in entries)
-            if batch_job(environment) != job:
-                return
-            if not _is_rank(environment):
-                yield pid, environment
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[1])
+def _device_masks() -> dict[str, str]:
+    """The masks for a daemon that a task starts: its launcher's, or else those of all Slurm's tasks together."""
+    if launcher := next(_launchers(), None):
+        return {name: mask for name, mask in launcher.environment().items() if name in _DEVICE_MASKS}
+    tasks = [theirs for task in tasks_of(os.environ) if "SLURM_STEP_GPUS" in (theirs := task.environment())]
+    masks = {}
+    for name in _DEVICE_MASKS:
+        devices = {device for task in tasks for device in task.get(name, "").split(",")}
+        if devices and all(map(str.isdecimal, devices)):
+            masks[name] = ",".join(sorted(devices, key=int))
+    return masks
 
 
 def environment() -> dict[str, str]:
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(_PERSONAL)}
-    if _is_rank(os.environ):
-        launcher = next((found for _, found in _launchers()), {})
-        kept = {name: value for name, value in kept.items() if name not in _DEVICE_MASKS}
-        kept |= {name: launcher[name] for name in _DEVICE_MASKS if name in launcher}
+    kept = {name: text for name, text in os.environ.items() if name in JOB_VARIABLES or not name.startswith(_PERSONAL)}
+    if is_task(os.environ):
+        kept = {name: value for name, value in kept.items() if name not in _DEVICE_MASKS} | _device_masks()
     # The daemon works in "/".
     kept |= {name: os.path.abspath(kept[name]) for name in _PATHS if kept.get(name)}
     hook = os.path.join("cotile", os.path.basename(exec_settings.HOOK))  # It may be another environment's.
@@ -67,15 +74,30 @@ def environment() -> dict[str, str]:
 
 def cores() -> set[int]:
     """Returns the CPUs for the daemon. The kernel cuts them down to the cpuset, which confines most batch jobs."""
-    everything = set(range(os.sysconf("SC_NPROCESSORS_CONF")))
-    if not batch_job():
-        return everything
-    with suppress(OSError, ValueError):
-        if os.environ.get("SLURM_CPU_BIND_TYPE", "").startswith("mask_cpu"):  # One mask for each task on the node.
+    if job_of(os.environ) and (bound := _step_cores().union(*(each.cores() for each in _launchers()))):
+        return bound | os.sched_getaffinity(0)
+    return set(range(os.sysconf("SC_NPROCESSORS_CONF")))
+
+
+def _step_cores() -> set[int]:
+    """The CPUs of all the tasks of a Slurm step on this host. Slurm lists the masks of those yet to start, too."""
+    if "SLURM_STEP_ID" not in os.environ:
+        return set()
+    bound = os.sched_getaffinity(0).union(*(task.cores() for task in tasks_of(os.environ)))
+    if os.environ.get("SLURM_CPU_BIND_TYPE", "").startswith("mask_cpu"):
+        with suppress(ValueError):
             masks = [int(mask, 16) for mask in os.environ.get("SLURM_CPU_BIND_LIST", "").split(",")]
-            bound = {cpu for mask in masks for cpu in range(mask.bit_length()) if mask >> cpu & 1}
-        else:
-            bound = set()
-        if bound := bound.union(*(os.sched_getaffinity(pid) for pid, _ in _launchers())):
-            return bound | os.sched_getaffinity(0)
-    return everything
+            bound |= {cpu for mask in masks for cpu in range(mask.bit_length()) if mask >> cpu & 1}
+    return bound
+
+
+def why_it_ends_with_the_step(cgroups: Path = Path("/proc/self/cgroup")) -> str:
+    """Why a daemon that this process starts would end with its step and not with its job, or ""."""
+    if not (job_of(os.environ) and is_task(os.environ)):
+        return ""
+    with suppress(OSError):
+        if re.search(r"/job_\d+/step_\d+", cgroups.read_text()):
+            return "Slurm ends every process in a step's control group"
+    if script_of(os.environ) or job_of(os.environ) == job_of({"FLUX_JOB_ID": os.environ.get("FLUX_JOB_ID", "")}):
+        return ""  # The second is a step that was submitted as a job of its own.
+    return "the job's script is not on this host"

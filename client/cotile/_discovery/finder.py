@@ -9,7 +9,7 @@ from cotile._discovery.options import ConnectOptions
 from cotile._transport.direct.link import DirectLink
 from cotile._transport.link import Link, Notices
 from cotile._transport.waiting import StoppableWaiter, Waiter, finish
-from cotile_proto import PROTOCOL, __version__, paths, protocol
+from cotile_proto import PROTOCOL, __version__, batch_jobs, paths, protocol
 from cotile_proto.errors import Cancelled, InvalidArgument, PolicyError, Timeout, Unavailable
 from cotile_proto.ipc import descriptors
 from cotile_proto.retry import RetryPolicy
@@ -95,7 +95,7 @@ class Finder:
             waiter.check()
             return self._attach(f"unix:{path}", notices, waiter, own=True)
 
-        return autostart.start(path, self.options, attach)
+        return autostart.for_client(path, self.options, attach, again=self.found.own)
 
     def _attach(self, address: str, notices: Notices, waiter: Waiter, *, own: bool) -> Link:
         path, link, transport = address.removeprefix("unix:"), None, self.found.transport
@@ -127,6 +127,7 @@ class Finder:
 
     def _greet(self, link: Link, waiter: Waiter) -> Link:
         hello = Hello(protocol=PROTOCOL, version=__version__, secret=self.found.secret, name=_program_name())
+        hello.MergeFrom(Hello(job=batch_jobs.job_of(os.environ), rank=batch_jobs.rank_of(os.environ)))
         try:
             greeting = StoppableWaiter(lambda: waiter.left() == 0, _GREETING_SECONDS)
             link.welcome = finish(link.calls.start(Request(hello=hello)).result(greeting)).welcome

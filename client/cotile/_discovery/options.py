@@ -4,22 +4,10 @@ import os
 from dataclasses import dataclass, field
 
 from cotile_proto import options
+from cotile_proto.batch_jobs import LOCAL_RANKS
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.text import listed, parse_bool, parse_seconds
 from cotile_proto.v1.tile_pb2 import Priority
-
-#: Where launchers put a process's rank among those on its host. A launcher's own comes before Slurm's,
-#: which under `mpirun` numbers the launcher's helpers.
-LOCAL_RANKS = (
-    "OMPI_COMM_WORLD_LOCAL_RANK",
-    "MPI_LOCALRANKID",
-    "MV2_COMM_WORLD_LOCAL_RANK",
-    "PALS_LOCAL_RANKID",
-    "PMI_LOCAL_RANK",
-    "LOCAL_RANK",
-    "FLUX_TASK_LOCAL_ID",
-    "SLURM_LOCALID",
-)
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,8 @@ class Connection:
             raise InvalidArgument("the client is closed")
         if not self._links or self._links[0].calls.lost:
             again = bool(self._links)
+            if again and isinstance(self._links[0].calls.lost, PermissionDenied):  # An administrator has ended it.
+                self._links[0].calls.check()
             _close_all(self._links)
             try:
                 self._links[:] = [self.dialer.attach(_notices(weakref.ref(self)), waiter)]

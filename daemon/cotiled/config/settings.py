@@ -2,8 +2,11 @@
 
 import dataclasses
 import json
+import os
 from dataclasses import dataclass, field
 from typing import Any, Self
+
+from cotile_proto import batch_jobs, paths
 
 MiB, GiB = 1 << 20, 1 << 30
 
@@ -98,6 +101,17 @@ class Settings:
     metrics_listen: str = _setting("", "address", "Serve Prometheus metrics on HOST:PORT.", live=False)
 
     models: dict[str, dict[str, Any]] = _setting({}, "models", "Models to keep loaded, as NAME=PATH.")
+
+    @property
+    def batch_job(self) -> str:
+        """The batch job whose own daemon this is, or ""."""
+        job = paths.job_of_socket(self.socket)
+        return job if job == batch_jobs.job_of(os.environ) else ""
+
+    @property
+    def names_dir(self) -> str:
+        """Where the named models are kept. A job's go with its socket, unless it has been given a state_dir."""
+        return f"{self.socket}.state" if self.batch_job and self.state_dir == self.cache_dir else self.state_dir
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), default=str)

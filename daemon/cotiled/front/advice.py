@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from cotile_proto import paths, terminal
+from cotile_proto import batch_jobs, paths, terminal
 from cotile_proto.v1.status_pb2 import Advice
 
 
@@ -34,7 +34,7 @@ def advice_for(environment: Mapping[str, str], pid: int, groups: str, log_file: 
             setattr(result, verb, f"run `{paths.systemctl(verb, unit, user=user)}`")
         if journal:
             result.log = f"`journalctl {'--user ' * user}-u {unit}`"
-    elif paths.batch_job(environment):
+    elif batch_jobs.job_of(environment):
         result.started_by, result.start = "job", "run `cotile start` in the job's script"
         result.restart = "run `cotile stop`, and then `cotile start` in the job's script"
     elif environment.get(paths.AUTOSTARTED):

@@ -1,4 +1,4 @@
-"""Whether the daemon is stopping, and what a stop has to wait for."""
+"""Whether the daemon is draining or stopping, and what a stop has to wait for."""
 
 import asyncio
 import time
@@ -14,6 +14,8 @@ class Lifecycle:
     def __init__(self) -> None:
         self.started = time.monotonic()
         self.stopping = asyncio.Event()
+        #: Set for good when the daemon takes no new clients, and is to stop once the present ones have gone.
+        self.draining = asyncio.Event()
         #: Operations under way, which a stop lets finish.
         self.in_flight = 0
 

@@ -37,16 +37,19 @@ from cotiled.front.monitoring.traces import Tracer
 from cotiled.front.monitoring.warnings import Warnings
 from cotiled.front.notify import notify, watchdog_period
 from cotiled.front.reload import Reloader
+from cotiled.front.server import runtime_files
 from cotiled.front.server.attach import CotileService
 from cotiled.front.server.auth import Authenticator
 from cotiled.front.server.direct import DirectServer
 from cotiled.front.server.grpc import GrpcServer
 from cotiled.front.server.listeners import Listeners
 from cotiled.front.server.sockets import SocketFiles
+from cotiled.front.sessions.client_handlers import ClientHandlers
 from cotiled.front.sessions.daemon_handlers import DaemonHandlers
 from cotiled.front.sessions.handlers import Handlers
 from cotiled.front.sessions.model_handlers import ModelHandlers
 from cotiled.front.sessions.session import Sessions
+from cotiled.front.supervisor import batch_job
 from cotiled.front.supervisor.devices import DeviceCatalog
 from cotiled.front.supervisor.jobs import Jobs
 from cotiled.front.supervisor.placement import Placement
@@ -74,7 +77,8 @@ def serve(settings: Settings, read_settings: Callable[[], Settings]) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     with closing(SocketFiles(settings)) as files:
         files.claim(parents=True)
-        uvloop.run(run())
+        with runtime_files.keeping(settings, files):
+            uvloop.run(run())
 
 
 def _from_thread(loop: asyncio.AbstractEventLoop, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -107,15 +111,19 @@ class Service:
         jobs.borrow = placement.lent_to_job
         loader = HandleLoader(instances, Analyses(sources, jobs))
         self._registry = registry = Registry(settings, sources, loader, placement)
-        self._sessions = sessions = Sessions(settings, placement, loader)
+        self._sessions = sessions = Sessions(settings, lifecycle, placement, loader)
         self._reloader = reloader = Reloader(settings, read_settings, placement, registry, instances.quarantine)
-        self._warnings = warnings = Warnings(settings, reloader, devices, placement, instances, registry, self._store)
+        self._warnings = warnings = Warnings(
+            settings, lifecycle, reloader, devices, placement, instances, registry, self._store
+        )
         self._reporter = StatusReporter(
             settings, lifecycle, devices, placement, jobs, instances, registry, warnings, compiler.totals, sessions.all
         )
         tracer = Tracer(settings, lifecycle, placement, instances, self._reporter)
         self._handlers = Handlers(
             lifecycle,
+            sessions,
+            ClientHandlers(settings, lifecycle, sessions),
             placement,
             registry,
             ModelHandlers(settings, devices, placement, sources, compiler, instances, loader.analyses, registry),
@@ -161,6 +169,8 @@ class Service:
             from cotiled.front.monitoring.metrics import serve_metrics
 
             serve_metrics(settings.metrics_listen, self._reporter.status)
+        if job := settings.batch_job:
+            batch_job.follow(job, self._lifecycle, lambda: self._sessions.count_admitted() > 0)
         self._registry.restore()  # Before anyone can ask for one of the names.
         loop.add_signal_handler(signal.SIGHUP, lambda: spawn(self._reload()))
         direct = DirectServer(self._sessions, self._handlers, settings.max_message)
@@ -173,6 +183,7 @@ class Service:
         log.info("serving", socket=settings.socket, version=__version__, **policies)
         watching = spawn(self._keep_watch())
         spawn(_keep_leases())
+        spawn(self._grpc.report_not_serving(when=self._lifecycle.draining))
         looking = [spawn(self._warnings.keep_looking()), spawn(self._devices.look_while_missing())]
         await self._lifecycle.stopping.wait()
         listeners.stop()

@@ -49,7 +49,7 @@ class Registry:
     def __init__(self, settings: LiveSettings, sources: Sources, loader: HandleLoader, placement: Placement) -> None:
         self._settings, self._sources, self._loader, self._placement = settings, sources, loader, placement
         self._instances = loader.instances
-        self._files = NameFiles(Path(settings.now.state_dir))
+        self._files = NameFiles(Path(settings.now.names_dir))
         self.all: dict[str, NamedModel] = {}
         #: Why a name that should be there is not.
         self.failed: dict[str, str] = {}

@@ -35,6 +35,8 @@ class Client(Protocol):
     transport: str
     name: str
     owner: str
+    job: str
+    rank: int | None
     greeted: bool
     handles: HandleTable
 
@@ -91,6 +93,7 @@ class StatusReporter:
         """Builds the status. A viewer who is no administrator is not told what other users' models and programs are."""
         sees_all = viewer is None or viewer.identity.is_administrator(self.settings.now)
         result = Status(pid=os.getpid(), version=__version__, policy=policy_of(self.settings.now), totals=self.totals)
+        result.draining = self.lifecycle.draining.is_set()
         result.uptime_seconds = time.monotonic() - self.lifecycle.started
         result.memory.resident_bytes = sum(map(_resident, [os.getpid(), *(job.pid for job in self.jobs.processes)]))
         self._add_devices(result)
@@ -135,6 +138,7 @@ class StatusReporter:
                     shown.MergeFrom(pushed[client.id])
                 if viewer is None or viewer.identity.uid is not None or viewer.owner == client.owner:
                     shown.MergeFrom(ClientStatus(pid=client.identity.pid, uid=client.identity.uid, name=client.name))
+                    shown.MergeFrom(ClientStatus(job=client.job, rank=client.rank))
 
     def _add_models(self, result: Status, restricted: Client | None) -> None:
         """Adds the models and programs. `restricted` is a viewer who sees only named models and its own."""

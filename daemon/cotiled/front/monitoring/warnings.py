@@ -15,6 +15,7 @@ from cotiled import installation
 from cotiled.config.settings import LiveSettings
 from cotiled.front import reload
 from cotiled.front.advice import advice
+from cotiled.front.lifecycle import Lifecycle
 from cotiled.front.models.instances import Instances
 from cotiled.front.models.registry import NamedModel, Registry
 from cotiled.front.models.sources import files_of
@@ -26,7 +27,7 @@ from cotiled.logs import log
 from cotiled.store.models import ModelStore
 from cotiled.store.names import NameFiles
 
-KINDS = ("reload", "restart", "device", "model", "quarantine", "run", "installation", "storage", "socket")
+KINDS = ("reload", "restart", "device", "model", "quarantine", "run", "installation", "storage", "socket", "drain")
 
 #: How often the disk is looked at unasked, and how long a status waits for that.
 _PERIOD, _DISK_WAIT = 5.0, 0.5
@@ -55,6 +56,7 @@ class _OnDisk(NamedTuple):
 @dataclass
 class Warnings:
     _settings: LiveSettings
+    _lifecycle: Lifecycle
     _reloader: reload.Reloader
     _devices: DeviceCatalog
     _placement: Placement
@@ -68,7 +70,7 @@ class Warnings:
 
     def now(self) -> list[Problem]:
         """The present problems. Those on the disk are as the last `look` found them."""
-        return [*self._of_settings(), *self._of_devices(), *self._of_models(), *self._of_files()]
+        return [*self._of_draining(), *self._of_settings(), *self._of_devices(), *self._of_models(), *self._of_files()]
 
     async def look(self) -> None:
         """Looks at the disk again. A slow one is not waited for."""
@@ -97,7 +99,7 @@ class Warnings:
 
     def _read_disk(self, names: dict[str, NamedModel]) -> _OnDisk:
         settings = self._settings.now
-        name_files = NameFiles(Path(settings.state_dir))
+        name_files = NameFiles(Path(settings.names_dir))
 
         def is_whole(name: str, named: NamedModel) -> bool:
             recorded = name in settings.models or name_files.has(name)
@@ -108,6 +110,11 @@ class Warnings:
             [name for name in ("cache_dir", "state_dir") if not _can_write(Path(getattr(settings, name)))],
             {named for name, named in names.items() if not is_whole(name, named)},
         )
+
+    def _of_draining(self) -> Iterator[Problem]:
+        if self._lifecycle.draining.is_set():
+            text = "the daemon is draining: it takes no new clients, and exits when the last has gone"
+            yield Problem("drain", text, "wait, or end a client with `cotile disconnect ID`")
 
     def _of_settings(self) -> Iterator[Problem]:
         if failure := self._reloader.failure:

@@ -76,6 +76,10 @@ class GrpcServer:
         await service.ready()
         self._health.serve(service.name)
 
+    async def report_not_serving(self, when: asyncio.Event) -> None:
+        await when.wait()
+        self._health.stop()
+
     async def give_notice(self, seconds: float) -> None:
         """Reports NOT_SERVING, and serves on until the balancers have had this long to see that."""
         self._health.stop()

@@ -36,12 +36,15 @@ class SocketFiles:
         except OSError:
             return False
 
+    def is_claimed(self) -> bool:
+        return self.is_ours(self._lock)
+
     def intact(self) -> bool:
         return all(map(self.is_ours, (self._lock, self.grpc, self.direct)))
 
     def claim(self, *, parents: bool) -> None:
         """Takes the lock, and clears away the sockets of a daemon that died. `parents` allows making those folders."""
-        if not self.is_ours(self._lock):
+        if not self.is_claimed():
             self._remember(self._lock, self._take_lock(parents))
         for path in (self.grpc, self.direct):
             with suppress(FileNotFoundError):

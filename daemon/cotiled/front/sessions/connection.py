@@ -20,13 +20,18 @@ _SLOW = ("load", "compile", "open_tile", "devices", "cache", "unload", "output_s
 
 
 class Connection:
-    """Serves one client's requests, in a session that it opens and that lasts until `close`."""
+    """Serves one client's requests, in a session that it opens and that lasts until `close`.
+
+    The task that makes it reads the client's requests, and is cancelled to end the connection.
+    """
 
     def __init__(
         self, sessions: Sessions, handlers: Handlers, identity: Identity, transport: str, send: Send, on_tile: OnTile
     ) -> None:
         self._sessions, self._handlers, self._send, self._on_tile = sessions, handlers, send, on_tile
         self._session = sessions.open(identity, transport, send)
+        if serving := asyncio.current_task():
+            self._session.hang_up = serving.cancel
         self._tasks: dict[int, asyncio.Task[None]] = {}
         #: Those of them that have yet to reach their outcome. Cancelling one later would lose its reply.
         self._undecided: set[int] = set()

@@ -13,20 +13,25 @@ from cotile_proto.ipc import descriptors
 from cotile_proto.v1.service_pb2 import Reply, Request
 from cotiled.front.lifecycle import Lifecycle
 from cotiled.front.models.registry import Registry
+from cotiled.front.sessions.client_handlers import ClientHandlers
 from cotiled.front.sessions.daemon_handlers import DaemonHandlers
 from cotiled.front.sessions.model_handlers import ModelHandlers
-from cotiled.front.sessions.session import Session
+from cotiled.front.sessions.session import Session, Sessions
 from cotiled.front.supervisor.placement import Placement
 from cotiled.front.tasks import Progress, Requester, requester
 from cotiled.logs import log
 
 #: What a daemon still does while it stops.
-_WHILE_STOPPING = ("status", "release", "stop", "fetch")
+_WHILE_STOPPING = ("status", "release", "stop", "drain", "disconnect", "fetch")
+#: What anybody may still ask of a daemon that drains.
+_LOOKING_ON = ("hello", "status", "devices", "policy", "cache", "reload", "trace", "stop", "drain", "disconnect")
 
 
 @dataclass
 class Handlers:
     _lifecycle: Lifecycle
+    _sessions: Sessions
+    _clients: ClientHandlers
     _placement: Placement
     _registry: Registry
     _models: ModelHandlers
@@ -35,7 +40,8 @@ class Handlers:
     async def handle(self, session: Session, request: Request, progress: Progress) -> Reply:
         """Carries out any operation of the front's but OpenTile."""
         name = request.WhichOneof("operation") or ""
-        method = getattr(self._models, name, None) or getattr(self._daemon, name, None)
+        groups = self._models, self._daemon, self._clients
+        method = next((getattr(group, name) for group in groups if hasattr(group, name)), None)
         if method is None:
             raise Unsupported(
                 f"the front (cotile {__version__}, protocol {PROTOCOL}) has no such operation; "
@@ -43,6 +49,8 @@ class Handlers:
             )
         if name not in _WHILE_STOPPING:
             self._lifecycle.check_running()
+        if name not in _LOOKING_ON:
+            self._sessions.admit(session)
         with self._lifecycle.working(), _logged(session, request.id, name):
             requester.set(Requester(session.identity.user, session.id))
             reply: Reply = await method(session, getattr(request, name), progress)
@@ -51,6 +59,7 @@ class Handlers:
     async def open_tile(self, session: Session, request: Request) -> tuple[Reply, socket.socket]:
         """Returns the reply, and the client's end of a new socket to its worker."""
         wanted = request.open_tile
+        self._sessions.admit(session)
         with self._lifecycle.working(), _logged(session, request.id, "open_tile"):
             self._lifecycle.check_running()
             if wanted.model and not (wanted.device or session.attachment.worker):
@@ -64,9 +73,7 @@ class Handlers:
 @contextmanager
 def _logged(session: Session, request: int, operation: str) -> Iterator[None]:
     """Makes the log events within it carry the client and the request, and logs a failure."""
-    with structlog.contextvars.bound_contextvars(
-        client=session.id, client_pid=session.identity.pid, user=session.identity.user, request=request
-    ):
+    with structlog.contextvars.bound_contextvars(**session.log_fields(), request=request):
         try:
             with descriptors.explained():
                 yield

@@ -5,19 +5,24 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 
-from cotile_proto.errors import LimitExceeded
+from cotile_proto.errors import LimitExceeded, Unavailable
 from cotile_proto.ipc import descriptors
 from cotile_proto.v1.internal_pb2 import Admit
 from cotile_proto.v1.service_pb2 import Hello, Reply
 from cotiled.config.settings import LiveSettings
 from cotiled.front.identity import Identity
+from cotiled.front.lifecycle import Lifecycle
 from cotiled.front.models.handles import HandleLoader, HandleTable
 from cotiled.front.sessions.uploads import Uploads
 from cotiled.front.supervisor.placement import Placement
 from cotiled.front.tasks import spawn
+from cotiled.logs import log
 
 #: Sends the client a reply.
 Send = Callable[[Reply], Awaitable[None]]
+
+#: The transports on which a session may only look on. On the others, opening one is asking for work.
+_WITH_ONLOOKERS = ("direct", "grpc")
 
 
 async def discard(reply: Reply) -> None:
@@ -27,23 +32,46 @@ async def discard(reply: Reply) -> None:
 class Session:
     """One client, from its first request until it leaves."""
 
-    def __init__(self, session_id: int, identity: Identity, transport: str, handles: HandleTable) -> None:
+    def __init__(self, session_id: int, identity: Identity, transport: str, handles: HandleTable, send: Send) -> None:
         self.id, self.identity, self.transport, self.handles = session_id, identity, transport, handles
         self.attachment = handles.client
         self.key = secrets.token_urlsafe(24)
         self.name, self.owner = "", identity.owner(self.key)
         self.greeted = False
+        #: The batch job and the rank that the client says it has.
+        self.job = ""
+        self.rank: int | None = None
+        #: Whether it has asked for work. Until then it only looks on, as `cotile top` does, and holds up no drain.
+        self.admitted = False
+        self._send = send
+        #: Ends the client's connection, if it has one.
+        self.hang_up: Callable[[], object] | None = None
         self.uploads = Uploads()
 
     def greet(self, hello: Hello) -> None:
         self.greeted, self.name = True, hello.name[:64]
+        self.job, self.rank = hello.job[:32], hello.rank if hello.HasField("rank") else None
         if len(hello.secret) >= 16:
             self.owner = self.identity.owner(hello.secret)
 
+    async def notify(self, notice: Reply) -> None:
+        await self._send(notice)
+
+    def log_fields(self) -> dict[str, object]:
+        """Who the client is, for the log."""
+        fields = {"client": self.id, "client_pid": self.identity.pid, "user": self.identity.user}
+        return {
+            **fields,
+            **({"job": self.job} if self.job else {}),
+            **({} if self.rank is None else {"rank": self.rank}),
+        }
+
 
 class Sessions:
-    def __init__(self, settings: LiveSettings, placement: Placement, loader: HandleLoader) -> None:
-        self._settings, self._placement, self._loader = settings, placement, loader
+    def __init__(
+        self, settings: LiveSettings, lifecycle: Lifecycle, placement: Placement, loader: HandleLoader
+    ) -> None:
+        self._settings, self._lifecycle, self._placement, self._loader = settings, lifecycle, placement, loader
         self._ids = itertools.count(1)
         self.by_key: dict[str, Session] = {}
         self.last_came = 0.0
@@ -59,16 +87,31 @@ class Sessions:
                 raise LimitExceeded(f"the daemon is at {name} ({limit}); close some, or raise the limit")
 
         descriptors.check_room(newcomer=True)
-
-        async def notify(notice: Reply) -> None:
-            await send(notice)
+        if transport not in _WITH_ONLOOKERS:
+            self._refuse_if_draining()
 
         admit = Admit(client=next(self._ids), user=identity.user, relayed=transport == "grpc")
         attachment = self._placement.attach(admit)
-        handles = HandleTable(attachment, self._loader, self._settings, lambda notice: spawn(notify(notice)))
-        session = Session(admit.client, identity, transport, handles)
+        handles = HandleTable(attachment, self._loader, self._settings, lambda notice: spawn(session.notify(notice)))
+        session: Session = Session(admit.client, identity, transport, handles, send)
+        session.admitted = transport not in _WITH_ONLOOKERS
         self.by_key[session.key], self.last_came = session, time.monotonic()
         return session
+
+    def admit(self, session: Session) -> None:
+        """Makes a client of an onlooker that asks for work."""
+        if not session.admitted:
+            self._refuse_if_draining()
+            session.admitted = True
+            if session.greeted:  # A single gRPC call is not worth a line.
+                log.info("a client began work", name=session.name, **session.log_fields())
+
+    def _refuse_if_draining(self) -> None:
+        if self._lifecycle.draining.is_set():
+            raise Unavailable("the daemon is draining, and takes no new clients")
+
+    def count_admitted(self) -> int:
+        return sum(session.admitted for session in self.by_key.values())
 
     def close(self, session: Session) -> None:
         """Gives back all that the session held."""
