@@ -38,6 +38,8 @@ class OrtEngine(Engine):
         self._session = open_session(False)
         self._single_threaded: Any = self._session if stateful else None
         self._opening = threading.Lock()
+        #: The outputs that have been seen to go where they are bound. One that is an input or a constant does not.
+        self.written_in_place: set[str] = set()
         self.types = {port.name: dtypes.of_tensor_type(port.type) for port in self._session.get_outputs()}
         self.on_host = self._session.get_providers() == ["CPUExecutionProvider"]
 
@@ -90,10 +92,11 @@ class _OrtCall(Call):
                 addresses.append(address := address_of(array))
                 bind(name, HOST, dtypes.from_numpy(array.dtype).number, array.shape, address)
         session.run_with_iobinding(binding, self._options)
-        written, addresses = binding.get_outputs(), addresses[len(self._inputs) :]
-        if moved := {index for index, address in enumerate(addresses) if written[index].data_ptr() != address}:
-            # An output that is an input or a constant stays where it is.
-            return [array_of(written[index]) if index in moved else each for index, each in enumerate(self._results)]
+        if not self._engine.written_in_place.issuperset(self._outputs):
+            written, addresses = binding.get_outputs(), addresses[len(self._inputs) :]
+            if moved := {index for index, address in enumerate(addresses) if written[index].data_ptr() != address}:
+                return [array_of(written[n]) if n in moved else each for n, each in enumerate(self._results)]
+            self._engine.written_in_place.update(self._outputs)
         # For an input that a device wants in its own memory, binding makes the copy: such a binding
         # would show the next run this run's input.
         if self._engine.on_host:

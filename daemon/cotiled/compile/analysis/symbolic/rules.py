@@ -30,6 +30,7 @@ _COMPARISONS = ("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual")
 #: Inputs that the library takes to be absent unless they are constants.
 _PARAMETERS = {"Pad": (3,), "DFT": (1, 2), "STFT": (1, 3), "Split": (1,)}
 _MATRIX_PRODUCTS = {"MatMul": 1, "MatMulInteger": 1, "QLinearMatMul": 3}
+_QUANTIZED_PRODUCTS = ("DynamicQuantizeMatMul", "MatMulIntegerToFloat")
 _ENDLESS = 2**31 - 1
 
 
@@ -37,7 +38,7 @@ def infer(sizes: Sizes, node: NodeProto, inputs: Inputs) -> list[Value] | None:
     """Returns the outputs of a node that the library is not asked about, since it is slow on those or lacks them."""
     op, given = node.op_type, [value for value in inputs if value]
     if node.domain:
-        return None
+        return _quantized_product(given) if node.domain == "com.microsoft" and op in _QUANTIZED_PRODUCTS else None
     if op in skeleton.BROADCASTING:
         shapes = [value.shape for value in given if value.shape is not None]
         shape = sizes.broadcast(shapes) if len(shapes) == len(given) else None
@@ -65,6 +66,14 @@ def correct(sizes: Sizes, node: NodeProto, inputs: Inputs, outputs: list[Value])
     if op in _RULES:
         return _RULES[op](sizes, skeleton.attributes(node), inputs, outputs)
     return outputs
+
+
+def _quantized_product(given: Sequence[Value]) -> list[Value] | None:
+    """The third input is a scale, of the result's type."""
+    rows, matrix, scale = given[:3]
+    if not (rows.shape and matrix.shape and len(matrix.shape) == 2):
+        return None
+    return [Value(scale.type, (*rows.shape[:-1], matrix.shape[1]))]
 
 
 def _at(inputs: Inputs, index: int) -> Value | None:
