@@ -39,6 +39,7 @@ MANAGING = [
     "client.policy(sync_each_submission=False)",
     "client._ask(Request(cache=CacheRequest(action=CacheRequest.PRUNE, keep_bytes=1 << 40)))",
     "client.load(mine, 'shared')",
+    "client.rollback('shared')",
     "client.unload('shared')",
 ]
 
@@ -92,6 +93,16 @@ def test_an_ordinary_user_runs_models_and_manages_nothing(shared, transport):
 def test_an_administrator_manages(shared, uid, groups, transport):
     assert set(act(shared, uid, groups, *MANAGING, transport=transport)) == {"done"}
     assert shared.events("a name was removed")[-1]["user"] == f"uid-{uid}"
+
+
+def test_whoever_gave_a_name_may_change_it_even_after_an_administrator_has(shared):
+    changes = ["client.load(mine, 'hers')", "client.rollback('hers')", "client.unload('hers')"]
+    assert act(shared, ORDINARY, [USERS], changes[0]) == ["done"] * 2
+    with shared.connect() as client:
+        client.load(models.add(2), "hers")
+    assert json.loads((shared.cache / "names-v1/hers.json").read_text())["owner"] == f"uid-{ORDINARY}"
+    assert all("the user who gave it" in outcome for outcome in act(shared, STRANGER, [USERS], *changes)[1:])
+    assert act(shared, ORDINARY, [USERS], *changes) == ["done"] * 4
 
 
 def test_another_users_model_is_not_shown_and_its_digest_opens_nothing(shared):

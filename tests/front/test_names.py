@@ -1,6 +1,8 @@
 """Named models, and the unloading of those that nobody holds."""
 
+import json
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +11,7 @@ import psutil
 import pytest
 
 import cotile
+from cotile_proto.v1.service_pb2 import CacheRequest, Request
 from tests import models
 from tests.conftest import internal_errors
 from tests.daemon import Daemon, until
@@ -48,6 +51,65 @@ def test_a_name_stays_survives_a_restart_and_is_replaced_under_load(start, tmp_p
         admin.unload("adder")
     until(lambda: not daemon.status()["models"])
     assert not list(daemon.cache.glob("names-v1/*"))
+
+
+def test_a_rollback_swaps_the_last_two_models_after_a_prune_and_a_restart_and_even_if_the_newer_is_lost(start):
+    daemon = start()
+    with daemon.connect() as client:
+        client.load(models.add(1), "adder").close()
+        with pytest.raises(cotile.NotFound, match="has replaced no model"):
+            client.rollback("adder")
+        digests = {amount: client.load(models.add(amount), "adder").digest for amount in (2, 3, 3)}
+        client._ask(Request(cache=CacheRequest(action=CacheRequest.PRUNE)))
+        assert {path.parent.name for path in daemon.cache.glob("models-v1/*/data")} == {*digests.values()}
+        follower = client.model("adder")
+        assert digests[2][:12] in daemon.cli("rollback", "adder").stdout
+        assert follower.run(ZERO)["y"] == 2
+        assert client.rollback("adder")["digest"] == digests[3] and follower.run(ZERO)["y"] == 3
+
+        daemon.stop()
+        shutil.rmtree(daemon.cache / "models-v1" / digests[3])
+        (daemon.cache / "names-v1/torn.json").write_text("{")
+        daemon.start()
+        until(lambda: len(client.status()["warnings"]) == 2)
+        client.rollback("adder")
+        client.unload("torn")
+        assert follower.run(ZERO)["y"] == 2 and not client.status()["warnings"]
+        with pytest.raises(cotile.NotFound, match="have gone from the store"):
+            client.rollback("adder")
+        with pytest.raises(cotile.NotFound, match="no model named 'torn'"):
+            client.rollback("torn")
+
+        (file := daemon.cache / "names-v1/adder.json").unlink()
+        client.load(models.add(2), "adder")
+        assert follower.run(ZERO)["y"] == 2 and json.loads(file.read_text())["format"] == 1
+
+
+@pytest.mark.parametrize(
+    ("graph", "told"),
+    [
+        ("(float[m] x) => (float[m] y, float[m] z) { y = Abs(x) z = Neg(x) }", ""),
+        (
+            "(float[n] x) => (float[n] z, float[n] y) { y = Abs(x) z = Neg(x) }",
+            "the outputs now come in the order 'z', 'y'",
+        ),
+        (
+            "(double[2] x, double[2] w) => (double[2] y) { y = Add(x, w) }",
+            "the input 'x' was tensor(float)[?] and is tensor(double)[2]; the input 'w' is new; "
+            "the output 'y' was tensor(float)[?] and is tensor(double)[2]; the output 'z' has gone",
+        ),
+    ],
+)
+def test_a_replacement_with_other_inputs_or_outputs_is_warned_of(daemon, recwarn, graph, told):
+    with daemon.connect() as giver, daemon.connect() as client:
+        giver.load(models.parse("g (float[n] x) => (float[n] y, float[n] z) { y = Neg(x) z = Neg(x) }"), "ports")
+        follower = client.model("ports")
+        giver.load(models.parse(f"g {graph}"), "ports")
+        client.unload("ports")  # Its answer follows the notices.
+    warning = f"cotile: 'ports' now has other inputs or outputs: {told}"
+    expected = [warning, f"{warning}. `cotile rollback ports` undoes that"] if told else []
+    assert sorted(str(each.message) for each in recwarn) == expected and follower.outputs
+    assert not told or told in daemon.events("a replacement has other inputs or outputs")[-1]["detail"]
 
 
 def test_a_client_that_opens_a_name_while_it_is_replaced_ends_on_the_new_model(daemon):

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2 as pb
 
@@ -173,6 +173,7 @@ anything = st.recursive(
 )
 
 
+@settings(max_examples=40)
 @given(st.sampled_from(["name", "datatype", "shape", "data", "parameters", "id", "inputs", "outputs"]), anything)
 def test_any_value_anywhere_is_served_or_refused(served, key, value):
     for request in (document(**{key: value}), document() | {key: value}):

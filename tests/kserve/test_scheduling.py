@@ -13,6 +13,7 @@ import tritonclient.grpc as triton
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.utils import InferenceServerException
 
+from cotile_proto.v1.service_pb2 import DrainRequest, Request
 from tests import models
 from tests.daemon import until
 from tests.kserve.support import HTTP, Server, X, fetch, inputs, name, queued, raw_request
@@ -84,8 +85,8 @@ def test_no_request_fails_while_the_model_is_replaced_and_the_worker_killed(serv
         assert server.run("moving", x=X)[0] == 3
 
 
-def test_a_request_that_hangs_the_worker_fails_alone_and_an_idle_caller_is_forgotten(start):
-    daemon = start("--submission-timeout", "0.5", "--max-client-memory", "1MiB")
+def test_a_request_that_hangs_the_worker_fails_alone_an_idle_caller_is_forgotten_and_a_drain_refuses_newcomers(start):
+    daemon = start(*HTTP, "--submission-timeout", "0.5", "--max-client-memory", "1MiB")
     name(daemon, count=models.COUNT)
     with triton.InferenceServerClient(daemon.address) as server, ThreadPoolExecutor() as pool:
         server.is_server_live()
@@ -102,6 +103,14 @@ def test_a_request_that_hangs_the_worker_fails_alone_and_an_idle_caller_is_forgo
         until(lambda: not daemon.status()["clients"])
         until(lambda: psutil.Process(daemon.process.pid).num_fds() <= descriptors)
         assert server.infer("count", inputs(**models.count(2))).as_numpy("y") == 2
+
+    with daemon.connect("cpu") as present, Server(daemon, "http") as early:
+        early.run("count", **models.count(2))
+        present._ask(Request(drain=DrainRequest()))
+        assert early.run("count", **models.count(2)) == 2 and not early.is_server_ready()
+        assert fetch(daemon, "/v2/health/live")[0] == 200
+        with Server(daemon, "http") as late, late.fails("UNAVAILABLE", 503, "draining"):
+            late.run("count", **models.count(2))
 
 
 def test_a_stop_answers_what_is_in_flight_and_a_start_is_ready_only_with_its_models(start, tmp_path):

@@ -27,6 +27,7 @@ from cotile._transport.deadline import Deadline
 from cotile._transport.link import Link
 from cotile._transport.waiting import FOREVER, Waiter, finish
 from cotile._transport.worker import Allocation, WorkerConnection
+from cotile._warnings import warn
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.model_source import ModelSource, PathOrBytes
 from cotile_proto.options import load_options
@@ -111,6 +112,14 @@ class ClientBase:
 
     async def _unload(self, name: str, waiter: Waiter) -> None:
         await self._connection.ask(Request(unload=pb.UnloadRequest(name=name)), waiter)
+
+    async def _rollback(self, name: str, waiter: Waiter) -> dict[str, str]:
+        """Asks only once, because a second rollback would undo the first."""
+        link = await self._connection.retrying(lambda: self._connection.link(waiter), waiter)
+        loaded = (await link.calls.start(Request(rollback=pb.RollbackRequest(name=name))).result(waiter)).loaded
+        for warning in loaded.record.warnings:
+            warn(warning)
+        return {"label": loaded.record.label, "digest": loaded.digest, "device": loaded.device}
 
     async def _status(self, waiter: Waiter) -> dict[str, Any]:
         return plain((await self._connection.ask(Request(status=pb.StatusRequest()), waiter)).status)
@@ -248,6 +257,10 @@ class Client(ClientBase):
     def unload(self, name: str) -> None:
         """Removes a name. Clients that hold the model keep it."""
         finish(self._unload(name, FOREVER))
+
+    def rollback(self, name: str) -> dict[str, str]:
+        """Swaps a name's model with the one that it replaced, and returns that one's label, digest and device."""
+        return finish(self._rollback(name, FOREVER))
 
     def build(
         self, source: str | bytes, options: str | Sequence[str] = "", headers: Mapping[str, str] | None = None

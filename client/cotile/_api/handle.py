@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 
 from cotile._api import keeping
 from cotile._api.progress import Display
@@ -14,9 +15,10 @@ from cotile._transport.worker import ModelInfo, WorkerConnection
 from cotile._warnings import warn
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.model_source import ModelSource
+from cotile_proto.retry import LOSSES
 from cotile_proto.tensors.shapes import Contract
 from cotile_proto.v1.model_pb2 import Signature
-from cotile_proto.v1.service_pb2 import Loaded, LoadRequest, Release, Request
+from cotile_proto.v1.service_pb2 import Loaded, LoadRequest, PolicyRequest, Release, Request
 
 
 class ModelHandle:
@@ -77,6 +79,14 @@ class ModelHandle:
             return own.holding(self._lock.get(), lambda: self._load(own))
 
         return await self.connection.retrying(lambda: waiter.blocking(self, load), waiter)
+
+    async def catch_up(self, waiter: Waiter) -> None:
+        """Returns once this has heard of every replacement so far. Any reply from the front follows its notices."""
+        if self.worker and not self.worker.calls.lost:
+            with suppress(*LOSSES):
+                await self._links[0].calls.start(Request(policy=PolicyRequest())).result(waiter)
+                return
+        await self.restore(waiter)
 
     def _load(self, waiter: Waiter) -> WorkerConnection:
         if self._closed:

@@ -127,6 +127,15 @@ class ModelBase:
                     raise  # That input was lost with the worker.
                 policy = policy or handle.connection.dialer.retry_policy()
                 spec = await self._retry_spec(spec, loss, policy, waiter)
+            except InvalidArgument:
+                if handle.source or not await self._was_replaced(spec, waiter):
+                    raise
+
+    async def _was_replaced(self, spec: RunSpec, waiter: Waiter) -> bool:
+        """Whether a run was checked against a named model that has given way to one with other inputs or outputs."""
+        await self._handle.catch_up(waiter)
+        old, new = spec.model.contract, self._handle.info.contract
+        return old.inputs != new.inputs or old.outputs.keys() != new.outputs.keys()
 
     async def _retry_spec(self, spec: RunSpec, loss: Error, policy: RetryPolicy, waiter: Waiter) -> RunSpec:
         """Backs off, and returns the next attempt's spec. A retry after a crash is isolated, and fails on another."""

@@ -35,6 +35,7 @@ for _command in (
     check.check,
     models.run,
     models.load,
+    models.rollback,
     models.unload,
     compiling.compile,
     admin.policy,

@@ -1,4 +1,4 @@
-"""`cotile run`, `cotile load` and `cotile unload`."""
+"""`cotile run`, `cotile load`, `cotile rollback` and `cotile unload`."""
 
 import os
 from pathlib import Path
@@ -10,9 +10,11 @@ import typer
 import cotile
 from cotile._cli import arrays
 from cotile._cli.common import Address, Bounds, Device, Dims, Options, compile_options, pairs, running, show, table
+from cotile._ort.opening import name_in
 from cotile_proto.errors import InvalidArgument
 
 _INPUTS = "FILE.npz, NAME=FILE.npy, or .npy files in the order of the model's inputs."
+_Name = Annotated[str, typer.Argument(help="A name from `cotile status`.")]
 
 
 def run(
@@ -34,10 +36,11 @@ def run(
     if output and output.suffix.lower() not in (".npy", ".npz"):
         raise InvalidArgument(f"--output is a .npy or .npz file, not {str(output)!r}")
     with cotile.connect(address, device) as client:
-        is_file = os.path.exists(model) or "/" in model or model.lower().endswith((".onnx", ".ort"))
+        name = name_in(model)
+        is_file = not name and (os.path.exists(model) or "/" in model or model.lower().endswith((".onnx", ".ort")))
         if option and not is_file:
             raise InvalidArgument("--option is for a model's file; a named model has its options already")
-        loaded = client.load(model, **compile_options(option, None)) if is_file else client.model(model)
+        loaded = client.load(model, **compile_options(option, None)) if is_file else client.model(name or model)
         results = loaded.run(arrays.read_inputs([*(inputs or ()), *(more or ())], loaded.inputs), only, timeout)
     if output:
         arrays.write_outputs(output, results)
@@ -72,7 +75,14 @@ def load(
     show(f"{name or model.name} is loaded on {loaded.device}", table(("", "NAME", "TYPE", "SHAPE"), rows))
 
 
-def unload(name: Annotated[str, typer.Argument(help="A name from `cotile status`.")], address: Address = None) -> None:
+def rollback(name: _Name, address: Address = None) -> None:
+    """Bring back the model that a name had before. A second rollback undoes the first."""
+    with running(address) as client:
+        model = client.rollback(name)
+    show(f"{name} is {model['label'] or 'the previous model'} ({model['digest'][:12]}) again, on {model['device']}")
+
+
+def unload(name: _Name, address: Address = None) -> None:
     """Remove a model's name. Clients that hold the model keep it."""
     with running(address) as client:
         client.unload(name)

@@ -1,6 +1,7 @@
-"""Loads a session's model on the device that its providers stand for."""
+"""Loads a session's model on the device that its providers stand for, or opens it by its name."""
 
 import dataclasses
+import re
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,13 +11,16 @@ from typing import Any
 from cotile._api.client import Client, open_client
 from cotile._api.model import Model
 from cotile._discovery.options import ConnectOptions
-from cotile._ort.arguments import CPU, FOLDER
+from cotile._ort.arguments import CPU, FOLDER, load_options
 from cotile._ort.options import SessionOptions
 from cotile._transport.connection import Connection
 from cotile._transport.waiting import FOREVER, finish
+from cotile._warnings import warn
 from cotile_proto import options
 from cotile_proto.errors import InvalidArgument, NotFound
 from cotile_proto.model_source import ModelSource
+from cotile_proto.text import listed
+from cotile_proto.v1.model_pb2 import Device
 
 _OPENVINO = "OpenVINOExecutionProvider"
 #: A process's sessions share a connection, and so are one client to the scheduler.
@@ -51,6 +55,33 @@ def client_for(target: ConnectOptions, wanted: Mapping[str, dict[str, Any]]) -> 
     if device.provider != CPU and asked not in (None, int(index) if index.isdecimal() else 0):
         raise NotFound(f"the daemon has no {device.provider} with device_id {asked}; see `cotile devices`")
     return client
+
+
+def name_in(path: object) -> str:
+    """The NAME of "cotile://NAME", and otherwise nothing. A `pathlib.Path` makes one slash of the two."""
+    found = re.fullmatch("cotile://?(.+)", path) if isinstance(path, str) else None
+    return found[1] if found else ""
+
+
+def named(
+    target: ConnectOptions, name: str, wanted: Mapping[str, dict[str, Any]], keywords: Mapping[str, Any]
+) -> tuple[Model, Device]:
+    """Opens a named model, and warns of the session's options. Its own connection can go to the model's device."""
+    client = open_client(target)
+    try:
+        model, device = client.model(name), client._worker().device
+    except BaseException:
+        client.close()
+        raise
+    usual = load_options(SessionOptions(), None) | {"seed": keywords["seed"]}
+    stray = [key for key, value in keywords.items() if value and value != usual.get(key)]
+    if stray := sorted(stray + ["provider_options"] * bool(wanted.get(device.provider))):
+        warn(
+            f"{name!r} keeps the options that it was named with, so these are passed over: {listed(stray)}", UserWarning
+        )
+    if next(iter(wanted), device.provider) != device.provider and not target.device:
+        warn(f"{name!r} is on {device.name}, so this session runs there", UserWarning)
+    return model, device
 
 
 def source_of(path: str | None, data: bytes | None, given: SessionOptions) -> ModelSource:

@@ -25,6 +25,7 @@ from cotile_proto.errors import Error, InvalidArgument, NotFound, PolicyError, S
 from cotile_proto.model_source import PathOrBytes
 from cotile_proto.options import COMPILE_OPTIONS
 from cotile_proto.text import listed, parse_bool
+from cotile_proto.v1.model_pb2 import Device
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -63,6 +64,8 @@ def _background(_pid: int) -> "Executor":
 class InferenceSession:
     """Takes onnxruntime's arguments, and as further keywords those of `connect` and `Client.load`.
 
+    "cotile://NAME" in place of a path opens a named model, and follows its replacements.
+
     With `fallback`, what the daemon cannot serve runs in this process, with a warning. A session that the daemon
     serves is safe from many threads, across a fork, and in a pickle.
     """
@@ -71,7 +74,9 @@ class InferenceSession:
     _in_process: Any = None
     # These names are mangled because subclasses keep their own `_model` and `_options`.
     __fallback = False
-    __policy = ""
+    __policy = __name = ""
+    #: What the handle knew of the model when the attributes about it were last set.
+    __described: object = None
     __profile: Profile | None = None
     __string_inputs: Sequence[str] = ()
 
@@ -92,12 +97,13 @@ class InferenceSession:
         self._sess_options = self.__snapshot = sess_options
         self.__providers = providers, provider_options
         self.__keywords = {name: kwargs.pop(name) for name in _ONNXRUNTIMES_KEYWORDS if name in kwargs}
-        if not self._is_for_the_daemon():
+        self.__name = opening.name_in(self._model_path)
+        if not (self.__name or self._is_for_the_daemon()):
             self.__open_in_process()
             return
         try:
             self.__target = resolve({name: kwargs.pop(name, None) for name in KEYWORDS})
-            self.__fallback = parse_bool("fallback", fallback)
+            self.__fallback = parse_bool("fallback", fallback) and not self.__name  # It has no file to run.
             self.__configure(sess_options, kwargs)
             self.__load()
         except Error as error:
@@ -124,6 +130,9 @@ class InferenceSession:
 
     def __load(self) -> None:
         wanted = arguments.providers_of(*self.__providers)
+        if self.__name:
+            self.__adopt(*opening.named(self.__target, self.__name, wanted, self.__options), {})
+            return
         client = opening.client_for(self.__target, wanted)
         device, policy = client._worker().device, client._link().welcome.policy
         self.__policy = "a safety policy" if policy.lts or policy.sync_each_submission else ""
@@ -140,6 +149,9 @@ class InferenceSession:
             raise Unsupported("read_config_from_model is not honoured; pass those options in sess_options")
         if first != device.provider:
             warn(f"the daemon has no {first}, so this session runs on {device.name}", UserWarning)
+        self.__adopt(model, device, chosen)
+
+    def __adopt(self, model: Model, device: Device, chosen: Mapping[str, Any]) -> None:
         self.__start_profile(model, wanted=bool(self.__snapshot.enable_profiling))
         self.__model = model
         self._providers = list(dict.fromkeys([device.provider, CPU])) if device.provider else [device.name]
@@ -147,9 +159,28 @@ class InferenceSession:
         self._provider_options[self._providers[0]] = {key: str(value) for key, value in chosen.items()}
         if device.provider not in ("", CPU) and (index := device.name.rpartition(".")[2]).isdecimal():
             self._provider_options[device.provider]["device_id"] = index
+        self.__describe()
+
+    def __describe(self) -> None:
+        model, described = self.__model, self.__model._handle.info
         self._inputs_meta, self._outputs_meta = model.inputs, model.outputs
         self._overridable_initializers, self._model_meta = model.initializers, model.metadata
         self.__string_inputs = [port.name for port in model.inputs if port.type == "tensor(string)"]
+        self.__described = described
+
+    def __follow(self) -> None:
+        """Catches up with a named model's replacements. That takes a round trip to the daemon."""
+        if self.__name:
+            finish(self.__model._handle.catch_up(FOREVER))
+            if self.__model._handle.info is not self.__described:
+                self.__describe()
+
+    def __every_output(self, results: dict[str, Any]) -> list[Any]:
+        """A named model's results in its order. It may have been replaced before the run, and again after it."""
+        if list(results) != (names := [port.name for port in self._outputs_meta]):
+            self.__follow()
+            names = [port.name for port in self._outputs_meta]
+        return [results[name] for name in (names if results.keys() == set(names) else results)]
 
     def __start_profile(self, model: Model, *, wanted: bool) -> None:
         try:
@@ -210,11 +241,15 @@ class InferenceSession:
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
+        if self.__name and self.__model._handle.info is not self.__described:
+            self.__follow()
         for name in self.__string_inputs:
             if name in input_feed:
                 input_feed = {**input_feed, name: values.as_onnxruntime_reads(name, input_feed[name])}
         waiter = FOREVER if run_options is None else _stopped_by(run_options)
         results = finish(self.__model._run(input_feed, output_names, (), waiter))
+        if self.__name and not output_names:
+            return self.__every_output(results)
         if not output_names and len(results) == len(self._outputs_meta):
             return list(results.values())
         return [results[name] for name in output_names or (port.name for port in self._outputs_meta)]
@@ -230,6 +265,7 @@ class InferenceSession:
     ) -> None:
         """Another thread calls `callback(results, user_data, error)`; `error` is empty on success."""
         feed = dict(input_feed)
+        self.__follow()
         self.__model._handle.info.contract.check_names(list(feed), output_names or ())
 
         def work() -> None:
@@ -248,6 +284,7 @@ class InferenceSession:
     def run_with_ort_values(
         self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
+        self.__follow()
         values.check_numeric(self._output_types(output_names or (port.name for port in self._outputs_meta)))
         feed = {name: values.array_of(value) for name, value in input_dict_ort_values.items()}
         return list(map(values.ort_value, InferenceSession.run(self, output_names, feed, run_options)))
@@ -277,18 +314,24 @@ class InferenceSession:
     def _in_process_binding(self) -> Any:
         return original("IOBinding")(self._in_process)
 
+    @or_in_process
     def get_inputs(self) -> list[NodeArg]:
+        self.__follow()
         return self._inputs_meta
 
+    @or_in_process
     def get_outputs(self) -> list[NodeArg]:
+        self.__follow()
         return self._outputs_meta
 
     @or_in_process
     def get_overridable_initializers(self) -> list[NodeArg]:
+        self.__follow()
         return self.__model.initializers
 
     @or_in_process
     def get_modelmeta(self) -> ModelMetadata:
+        self.__follow()
         return self.__model.metadata
 
     def get_providers(self) -> list[str]:
@@ -337,6 +380,7 @@ class InferenceSession:
 
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"_sess_options": self.__snapshot}  # onnxruntime's own cannot be pickled.
+        state.pop("_InferenceSession__described", None)
         profile = state.pop("_InferenceSession__profile", None)
         return state | {"profiled": True} if profile and profile.is_running else state
 

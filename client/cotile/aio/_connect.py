@@ -86,6 +86,9 @@ class Client(plain.ClientBase):
     async def unload(self, name: str) -> None:
         await self._unload(name, UNTIMED)
 
+    async def rollback(self, name: str) -> dict[str, str]:
+        return await self._rollback(name, UNTIMED)
+
     async def build(
         self, source: str | bytes, options: str | Sequence[str] = "", headers: Mapping[str, str] | None = None
     ) -> Program:

@@ -97,7 +97,8 @@ class Service:
         self._grace: asyncio.Timeout | None = None
         self._settings = settings = LiveSettings(first)
         self._lifecycle = lifecycle = Lifecycle()
-        self._store, self._cache = ModelStore(Path(first.state_dir)), CompileCache(Path(first.cache_dir))
+        self._store = ModelStore(Path(first.state_dir), Path(first.names_dir))
+        self._cache = CompileCache(Path(first.cache_dir))
 
         self._jobs = jobs = Jobs(settings)
         self._devices = devices = DeviceCatalog(first, jobs)

@@ -56,8 +56,12 @@ class Held(ExitStack):
 class ModelStore:
     """Its methods use the disk, so the front calls them on a thread."""
 
-    def __init__(self, state_dir: Path) -> None:
-        self.blob_dir = BlobDir(state_dir / "models-v1", "model store", NameFiles(state_dir).digests)
+    def __init__(self, state_dir: Path, names_dir: Path | None = None) -> None:
+        """It spares the files of the names in both folders."""
+        names = [NameFiles(folder) for folder in {state_dir, names_dir or state_dir}]
+        self.blob_dir = BlobDir(
+            state_dir / "models-v1", "model store", lambda: {digest for each in names for digest in each.digests()}
+        )
         self.space = Space(self.blob_dir)
         #: What the uploads that are under way have written.
         self.reserved = 0

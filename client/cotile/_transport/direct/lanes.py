@@ -18,7 +18,7 @@ import numpy as np
 
 from cotile._transport.direct.arenas import Arena, ArenaPool
 from cotile._transport.direct.socket import read_payload
-from cotile._transport.direct.template import ArenaLayout, RequestTemplate, template_key
+from cotile._transport.direct.template import ArenaLayout, RequestTemplate, in_order, template_key
 from cotile._transport.encoding import decode_outputs
 from cotile._transport.waiting import Waiter
 from cotile._transport.worker import WORKER_GONE, RunSpec, WorkerConnection
@@ -180,7 +180,7 @@ class Lane:
         if not whole:
             other = _NO_PAYLOAD if payload is None else payload
             results |= decode_outputs(self._worker, spec, reply, lambda _: other, skip=results)
-            results, self._id = {name: results[name] for name in spec.outputs or spec.model.contract.outputs}, 0
+            results, self._id = in_order(spec, results), 0
         return results
 
     def drop_unshared(self) -> None:

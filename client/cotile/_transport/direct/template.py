@@ -9,7 +9,7 @@ a decoder's caches do, is named where it is.
 
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from cotile_proto.tensors.shapes import Shape
 from cotile_proto.v1.service_pb2 import Reply
 from cotile_proto.v1.values_pb2 import Region
 
+T = TypeVar("T")
 #: An arena's number, and an offset in it.
 Place = tuple[int, int]
 
@@ -48,6 +49,11 @@ def template_key(spec: RunSpec, values: Mapping[str, Any], places: Mapping[str, 
             return None
         key += (name, value.shape, dtype)
     return tuple(key)
+
+
+def in_order(spec: RunSpec, outputs: dict[str, T]) -> dict[str, T]:
+    """A reply's outputs as they were asked for. They may be others, if a named model has just been replaced."""
+    return {name: outputs[name] for name in spec.outputs or spec.model.contract.outputs if name in outputs} | outputs
 
 
 class ArenaLayout:
@@ -178,7 +184,7 @@ class RequestTemplate:
             for name, offset in zip(series.names[:], series.offsets[:], strict=True):
                 found[name] = name, shape, dtype, offset, size
             by_size[size] = by_size.get(size, 0) + size * len(series.names)
-        self._outputs = [found[name] for name in self.spec.outputs or self.spec.model.contract.outputs if name in found]
+        self._outputs = list(in_order(self.spec, found).values())
         self.output_bytes = sum(by_size.values())
         if may_lend(self.output_bytes, self._arena.size):
             self.views, self._lent_sizes = None, _worth_lending(by_size)

@@ -52,6 +52,7 @@ class Adapter:
         self.converters = Converters(settings)
         #: A stop waits for what is done within this.
         self.working = lifecycle.working
+        self.draining = lifecycle.draining
         #: Whether a stop has come so far that no more requests are taken.
         self.closed = False
         self._held: Counter[Sender] = Counter()

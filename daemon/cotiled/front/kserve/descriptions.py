@@ -4,12 +4,13 @@ from cotile_proto import __version__
 from cotile_proto.errors import NotFound
 from cotile_proto.tensors import dtypes
 from cotile_proto.v1 import inference_pb2 as pb
-from cotile_proto.v1.model_pb2 import Port, Signature
+from cotile_proto.v1.model_pb2 import Port
 from cotiled.front.kserve.statistics import Statistics
 from cotiled.front.kserve.tensors import NAMES, NO_SHARED_MEMORY, VERSION
 from cotiled.front.lifecycle import Lifecycle
+from cotiled.front.models.following import NamedModel
 from cotiled.front.models.quarantine import Quarantine
-from cotiled.front.models.registry import NamedModel, Registry
+from cotiled.front.models.registry import Registry
 
 #: Probes carry no token, and these tell no more than the health service does.
 OPEN_TO_ALL = ("ServerLive", "ServerReady")
@@ -58,11 +59,6 @@ class Descriptions:
     async def models_arrived(self) -> None:
         await self._registry.arrived()
 
-    async def _signature(self, name: str, version: str) -> tuple[NamedModel, Signature]:
-        named = await self.named(name, version)
-        assert named.instance.record
-        return named, named.instance.record.signature
-
     def _state(self, name: str) -> tuple[str, str]:
         names = self._registry
         if named := names.all.get(name):
@@ -75,10 +71,8 @@ class Descriptions:
         return pb.ServerLiveResponse(live=True)
 
     async def ServerReady(self, _: pb.ServerReadyRequest) -> pb.ServerReadyResponse:
-        names = self._registry
-        return pb.ServerReadyResponse(
-            ready=not (self._lifecycle.stopping.is_set() or names.arriving.keys() - names.all)
-        )
+        names, leaving = self._registry, self._lifecycle.stopping.is_set() or self._lifecycle.draining.is_set()
+        return pb.ServerReadyResponse(ready=not (leaving or names.arriving.keys() - names.all))
 
     async def ModelReady(self, request: pb.ModelReadyRequest) -> pb.ModelReadyResponse:
         return pb.ModelReadyResponse(ready=request.version in ("", VERSION) and self._state(request.name)[0] == "READY")
@@ -88,7 +82,7 @@ class Descriptions:
         return pb.ServerMetadataResponse(name="cotile", version=__version__, extensions=extensions)
 
     async def ModelMetadata(self, request: pb.ModelMetadataRequest) -> pb.ModelMetadataResponse:
-        _, signature = await self._signature(request.name, request.version)
+        signature = (await self.named(request.name, request.version)).signature
         response = pb.ModelMetadataResponse(name=request.name, versions=[VERSION], platform=_PLATFORM)
         for ports, described in ((signature.inputs, response.inputs), (signature.outputs, response.outputs)):
             for port in ports:
@@ -96,7 +90,7 @@ class Descriptions:
         return response
 
     async def ModelConfig(self, request: pb.ModelConfigRequest) -> pb.ModelConfigResponse:
-        named, signature = await self._signature(request.name, request.version)
+        signature = (named := await self.named(request.name, request.version)).signature
         config = pb.ModelConfig(name=request.name, platform=_PLATFORM, backend=named.device)
         for optional, ports in ((False, signature.inputs), (True, signature.initializers)):
             for port in ports:

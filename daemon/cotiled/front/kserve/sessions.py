@@ -16,7 +16,8 @@ from cotiled.config.settings import LiveSettings
 from cotiled.front.identity import Identity
 from cotiled.front.kserve.connection import WorkerConnection
 from cotiled.front.kserve.tensors import Answer, Inference
-from cotiled.front.models.registry import NamedModel, Registry
+from cotiled.front.models.following import NamedModel
+from cotiled.front.models.registry import Registry
 from cotiled.front.sessions.session import Session, Sessions
 from cotiled.front.supervisor.placement import Placement
 from cotiled.front.supervisor.worker import Worker
@@ -108,7 +109,7 @@ class Caller:
             if self._opened.get(name) is not named and ticket not in self._faults:
                 # This session ends when its caller pauses, which must not start a random sequence again.
                 handles, number = self.session.handles, self._handles.get(name, 0)
-                loaded = await self._registry.set_handle(handles, number, named, own_state=False)
+                loaded = await self._registry.followers.set_handle(handles, number, named, own_state=False)
                 self._handles[name], self._opened[name] = loaded.handle, named
             return self._connection
 

@@ -16,8 +16,9 @@ from cotiled.config.settings import LiveSettings
 from cotiled.front import reload
 from cotiled.front.advice import advice
 from cotiled.front.lifecycle import Lifecycle
+from cotiled.front.models.following import NamedModel
 from cotiled.front.models.instances import Instances
-from cotiled.front.models.registry import NamedModel, Registry
+from cotiled.front.models.registry import Registry
 from cotiled.front.models.sources import files_of
 from cotiled.front.supervisor import process
 from cotiled.front.supervisor.devices import DeviceCatalog

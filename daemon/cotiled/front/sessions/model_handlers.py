@@ -89,8 +89,8 @@ class ModelHandlers:
                 handle = ModelHandle(reference, options, request.serving, serve_first=request.serve_first)
                 loaded = await handles.set(request.handle, handle, progress)
                 try:
-                    if request.name:
-                        await self._registry.give(session.identity, request, reference)
+                    if request.name and (warning := await self._registry.give(session.identity, request, reference)):
+                        loaded.record.warnings.append(f"{warning}. `cotile rollback {request.name}` undoes that")
                 except BaseException:
                     if loaded.handle in handles.all:
                         handles.release(loaded.handle)
@@ -197,3 +197,6 @@ class ModelHandlers:
     async def unload(self, session: Session, request: pb.UnloadRequest, _: Progress) -> Reply:
         await self._registry.remove(session.identity, request.name)
         return Reply()
+
+    async def rollback(self, session: Session, request: pb.RollbackRequest, _: Progress) -> Reply:
+        return Reply(loaded=await self._registry.roll_back(session.identity, request.name))

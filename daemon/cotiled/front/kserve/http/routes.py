@@ -8,7 +8,7 @@ from typing import Any
 from aiohttp import web
 from google.protobuf.message_factory import GetMessageClass
 
-from cotile_proto.errors import PermissionDenied, Unsupported, to_failure
+from cotile_proto.errors import PermissionDenied, Unavailable, Unsupported, to_failure
 from cotile_proto.ipc import descriptors
 from cotile_proto.v1.values_pb2 import Failure
 from cotiled.config.settings import Settings
@@ -68,14 +68,15 @@ class Routes:
         self._settings, self._auth, self._adapter = settings, auth, adapter
         self._inference = HttpInference(adapter, settings.max_message)
 
-    async def serve(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def serve(self, request: web.BaseRequest, *, late: bool) -> web.StreamResponse:
+        """`late` says that its connection was made during a drain."""
         try:
             with descriptors.explained():
-                return await self._serve(request)
+                return await self._serve(request, late)
         except Exception as error:
             return error_response(noted(error))
 
-    async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _serve(self, request: web.BaseRequest, late: bool) -> web.StreamResponse:
         _keep_pages_out(request, tls=bool(self._settings.tls_cert))
         call, fields = _route(request)
         if call not in OPEN_TO_ALL and not self._auth.accepts(request.headers.get("Authorization", "")):
@@ -86,6 +87,8 @@ class Routes:
         sender = Sender(Identity(), request.remote or "")
         if call == "ModelInfer":
             self._adapter.check_open()
+            if late:  # Or a busy host's new programs would pass for its present caller, and the drain never end.
+                raise Unavailable("the daemon is draining, and takes no new clients")
             return await self._inference.serve(request, sender, **fields)
         if call == "RepositoryIndex":
             with self._adapter.charge(sender) as charge:

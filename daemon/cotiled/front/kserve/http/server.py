@@ -40,7 +40,9 @@ class HttpServer(web.Server):
             logger=_LibraryLog("aiohttp"),
         )
         self._settings, self._routes = settings, Routes(settings.now, auth, adapter)
-        self._admitted: set[web.RequestHandler] = set()
+        self._draining = adapter.draining
+        #: Each connection, and whether it was made during a drain.
+        self._admitted: dict[web.RequestHandler, bool] = {}
         self._surplus: dict[web.RequestHandler, LimitExceeded] = {}
 
     async def listen(self) -> None:
@@ -74,18 +76,18 @@ class HttpServer(web.Server):
             self._surplus[handler] = error
             asyncio.get_running_loop().call_later(_SURPLUS, transport.abort)
         else:
-            self._admitted.add(handler)
+            self._admitted[handler] = self._draining.is_set()
 
     def connection_lost(self, handler: web.RequestHandler, exc: BaseException | None = None) -> None:
         super().connection_lost(handler, exc)
-        self._admitted.discard(handler)
+        self._admitted.pop(handler, None)
         self._surplus.pop(handler, None)
 
     async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
         if error := self._surplus.get(request.protocol):
             (response := error_response(error)).force_close()
             return response
-        return await self._routes.serve(request)
+        return await self._routes.serve(request, late=self._admitted.get(request.protocol, False))
 
 
 def _tls(settings: Settings) -> ssl.SSLContext | None:
