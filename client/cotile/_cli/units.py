@@ -14,7 +14,8 @@ from cotile._cli.common import complain, show
 from cotile_proto import paths
 from cotile_proto.errors import InvalidArgument, NotFound, StorageError
 
-_PLACEHOLDER = "/usr/local/bin/cotiled"
+#: Where the shipped units have the two programs.
+_PLACEHOLDER = r"/usr/local/bin/(cotiled?)\b"
 #: What the system units' ProtectHome= and PrivateTmp= hide.
 _HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
 
@@ -25,7 +26,7 @@ def systemd(
     cotiled: Annotated[Path | None, typer.Option(metavar="PATH", help="By default, this installation's.")] = None,
 ) -> None:
     """Install the systemd units, and a configuration if there is none. Starts nothing."""
-    program = cotiled.absolute() if cotiled else _own_program()
+    program = cotiled.absolute() if cotiled else _own_program("cotiled")
     if not (program.is_file() and os.access(program, os.X_OK)):
         raise NotFound(f"there is no program {program}; say where cotiled is with --cotiled")
     if not cotiled and not all(map(find_spec, paths.DAEMON_MODULES)):
@@ -35,7 +36,7 @@ def systemd(
         home = Path(base) if os.path.isabs(base) else Path.home() / ".config"
         config = home / "cotile/cotile.toml"
         files = {home / "systemd/user/cotiled.service": _unit("cotiled-user.service", program)}
-        settings = _shipped("cotile.toml").replace("\nsocket_mode =", "\n#socket_mode =")
+        settings = re.sub(r"^(?=\w+ =)", "#", _shipped("cotile.toml"), flags=re.MULTILINE)  # Those are for other users.
         steps = ["systemctl --user daemon-reload", "systemctl --user enable --now cotiled"]
     else:
         config = Path(paths.SYSTEM_CONFIG)
@@ -47,7 +48,10 @@ def systemd(
         files[Path("/etc/sysusers.d/cotile.conf")] = _shipped("cotile.sysusers")
         settings = _shipped("cotile.toml")
         steps = ["systemd-sysusers", "systemctl daemon-reload", "systemctl enable --now cotiled"]
-        steps.append("usermod -aG cotile USER    # for each user who may connect")
+        steps.append("usermod -aG cotile USER          # may run models, from their next login")
+        steps.append("usermod -aG cotile-kernels USER  # may also send kernels")
+        if closed := _closed_folder(program):
+            complain(f"warning: the daemon's user may not read {closed}; run `chmod -R a+rX {closed}`")
     for path, text in (files | {config: settings}).items():
         target = (root or Path("/")) / path.relative_to("/")
         if path == config and target.exists():
@@ -55,7 +59,7 @@ def systemd(
         else:
             _write(target, text)
             show(f"wrote {target}")
-    show("", "Next:", *(f"  {step}" for step in steps))
+    show("", "Next:" if user else "Next, as root:", *(f"  {step}" for step in steps))
 
 
 def _package() -> Path:
@@ -70,9 +74,9 @@ def _shipped(name: str) -> str:
     return ((folder if folder.is_dir() else _package().parents[1] / "systemd") / name).read_text()
 
 
-def _own_program() -> Path:
+def _own_program(name: str) -> Path:
     folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user")]
-    programs = [Path(folder, "cotiled") for folder in folders]
+    programs = [Path(folder, name) for folder in folders]
     return next(filter(Path.exists, programs), programs[0])
 
 
@@ -85,7 +89,15 @@ def _word(path: Path) -> str:
 
 
 def _unit(name: str, program: Path) -> str:
-    return _shipped(name).replace(_PLACEHOLDER, _word(program))
+    client = beside if (beside := program.with_name("cotile")).is_file() else _own_program("cotile")
+    programs = {"cotiled": _word(program), "cotile": _word(client)}
+    return re.sub(_PLACEHOLDER, lambda found: programs[found[1]], _shipped(name))
+
+
+def _closed_folder(program: Path) -> Path | None:
+    """The installation's folder, if it was made under a umask that keeps other users out."""
+    folder = program.parent.parent if program.parent.name == "bin" else program.parent
+    return None if all(path.stat().st_mode & 0o005 == 0o005 for path in (program, program.parent, folder)) else folder
 
 
 def _revealing(unit: str, program: Path) -> str:
