@@ -31,7 +31,7 @@ exec unshare --user --keep-caps sh -ec 'echo; read -r _; exec setpriv --reuid 0 
 """
 
 _INSIDE = """
-for folder in /run /var /usr/local/bin /sys/fs/cgroup; do mount -t tmpfs -o mode=755 tmpfs $folder; done
+for folder in /run /var /opt /usr/local/bin /sys/fs/cgroup; do mount -t tmpfs -o mode=755 tmpfs $folder; done
 mkdir /run/etc /run/dev /run/dev/shm /var/tmp /var/log
 cp -a --no-preserve=ownership /etc/alternatives /etc/ld.so.cache /etc/os-release /run/etc
 echo root:x:0:0::/root:/bin/sh > /run/etc/passwd
@@ -46,6 +46,7 @@ for group in {groups}; do
 done
 chmod -R a+w /sys/fs/cgroup/systemd
 mkdir -p /etc/systemd/system
+systemd-id128 new > /etc/machine-id
 for target in sysinit basic multi-user; do echo '[Unit]' > /etc/systemd/system/$target.target; done
 for wants in /lib/systemd/system/*.wants; do mount -t tmpfs tmpfs $wants; done
 ln -s /dev/null /etc/systemd/system/modprobe@.service
