@@ -67,7 +67,7 @@ class Watched(Daemon):
 
 @pytest.fixture(scope="module")
 def watched():
-    with Watched() as daemon:
+    with Watched("--listen", "127.0.0.1:0") as daemon:
         yield daemon
         assert not internal_errors(daemon)
 
@@ -77,13 +77,9 @@ def test_a_failed_reload_and_a_setting_that_waits_show_until_they_are_mended(wat
         raise watched.reload("max_memroy = 1").exception
     assert re.search(r"max_memroy.*`.*systemctl .*reload ", watched.shows("reload", "was not reloaded"))
     assert "max_memroy" not in watched.line
-    with watched.connect("", "grpc") as own, pytest.MonkeyPatch.context() as patch:
-        assert own.status()["advice"]["started_by"] == "systemd"
-        patch.setattr(watched, "address", f"unix:{watched.folder / 'forwarded'}")
-        os.symlink(watched.socket, watched.folder / "forwarded")
-        with watched.connect("") as guest:
-            assert "not reloaded" in (told := json.dumps(guest.status())) and str(watched.folder) not in told
-        assert isinstance(watched.command_line("reload").exception, cotile.PermissionDenied)
+    with cotile.connect(address := f"127.0.0.1:{watched.events('listening on TCP')[0]['port']}", "") as guest:
+        assert "not reloaded" in (told := json.dumps(guest.status())) and str(watched.folder) not in told
+    assert isinstance(CliRunner().invoke(app, ["reload", "--address", address]).exception, cotile.PermissionDenied)
 
     done = watched.reload("lts = true\nmax_batch = 7")
     assert done.exit_code == 0 and "changed max_batch" in done.stdout and "lts waits for a restart" in done.stderr

@@ -82,7 +82,9 @@ class Host:
 
     def _find_init(self):
         assert self._process.poll() is None, "the host did not start"
-        return next((child for child in psutil.Process(self._process.pid).children() if child.name() == "systemd"), None)
+        return next(
+            (child for child in psutil.Process(self._process.pid).children() if child.name() == "systemd"), None
+        )
 
     def __exit__(self, *_):
         self._process.kill()
@@ -92,7 +94,11 @@ class Host:
 
     def _command(self, script, user):
         become = ["setpriv", "--reuid", user, "--regid", user, "--init-groups"] * (user != "root")
-        variables = ["PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", f"HOME=/home/{user}", "ORT_DISABLE_TELEMETRY=1"]
+        variables = [
+            "PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+            f"HOME=/home/{user}",
+            "ORT_DISABLE_TELEMETRY=1",
+        ]
         enter = ["nsenter", "--target", str(self._init.pid), "--user", "--mount", "--pid", "--net", "--ipc", "--uts"]
         return [*enter, *become, "env", "-i", *variables, "sh", "-ec", script]
 

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from cotile._cli.common import complain, show
+from cotile._discovery.services import user_config_home
 from cotile_proto import paths
 from cotile_proto.errors import InvalidArgument, NotFound, StorageError
 
@@ -32,8 +33,7 @@ def systemd(
     if not cotiled and not all(map(find_spec, paths.DAEMON_MODULES)):
         complain(f"warning: the daemon will not start until you run: {paths.install_hint('daemon')}")
     if user:
-        base = os.environ.get("XDG_CONFIG_HOME", "")
-        home = Path(base) if os.path.isabs(base) else Path.home() / ".config"
+        home = user_config_home()
         config = home / "cotile/cotile.toml"
         files = {home / "systemd/user/cotiled.service": _unit("cotiled-user.service", program)}
         settings = re.sub(r"^(?=\w+ =)", "#", _shipped("cotile.toml"), flags=re.MULTILINE)  # Those are for other users.
