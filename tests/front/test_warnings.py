@@ -32,6 +32,7 @@ class Watched(Daemon):
         self.config.write_text("")
         self.manager = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.env = {"NOTIFY_SOCKET": str(self.folder / "notify"), "COTILE_CONFIG": str(self.config)}
+        self.env["PYTHONPATH"] = str(self.folder)
         self.manager.bind(self.env["NOTIFY_SOCKET"])
 
     def close(self):
@@ -70,6 +71,15 @@ def watched():
     with Watched("--listen", "127.0.0.1:0") as daemon:
         yield daemon
         assert not internal_errors(daemon)
+
+
+def test_a_device_that_cannot_be_opened_shows_until_a_reload_has_opened_it(watched):
+    (broken := watched.folder / "onnxruntime.py").write_text("raise ImportError")
+    with pytest.raises(cotile.Unsupported):
+        watched.connect("cpu")
+    watched.shows("device", "ort:cpu cannot be opened")
+    broken.unlink()
+    assert watched.reload("").exit_code == 0 and not watched.status()["warnings"]
 
 
 def test_a_failed_reload_and_a_setting_that_waits_show_until_they_are_mended(watched):

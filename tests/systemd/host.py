@@ -1,8 +1,8 @@
 """A host with a live systemd, inside namespaces of its own.
 
-Its root is an unprivileged user outside, so it can change nothing of this machine. It has its own /etc, /run, /var, /tmp
-and network. Its tree of control groups is a stand-in made of plain folders: systemd applies no device filter, address
-filter or limit there, and the rest of a unit's sandbox as usual.
+Its root is an unprivileged user outside, so it can change nothing of this machine. It has its own users, /etc, /run,
+/var, /tmp and network. Its tree of control groups is a stand-in made of plain folders, so systemd applies no device
+filter, address filter or limit. It applies the rest of a unit's sandbox as usual.
 """
 
 import shlex
@@ -26,7 +26,8 @@ held=$1; shift
 for path; do mount -o bind,X-mount.mkdir "$path" "$held$path"; done
 for home in /root /home; do mount -t tmpfs -o mode=755,uid={first},gid={first} tmpfs $home; done
 for path; do mount -o bind,ro,X-mount.mkdir "$held$path" "$path"; done
-exec unshare --user --keep-caps sh -ec 'echo; read -r _; exec setpriv --reuid 0 --regid 0 --clear-groups --inh-caps=-all \
+exec unshare --user --keep-caps sh -ec 'echo; read -r _
+    exec setpriv --reuid 0 --regid 0 --clear-groups --inh-caps=-all \
     unshare --mount --pid --net --ipc --uts --kill-child --mount-proc sh -ec "$INSIDE"'
 """
 
