@@ -72,7 +72,7 @@ def has_whole(text, expected):
 def test_the_help_is_whole(words, command):
     status, text = on_terminal(*words, "--help")
     assert status == 0 and text.startswith(f"Usage: {' '.join(['cotile', *words])} [OPTIONS]")
-    assert has_whole(text, command.help)
+    assert command.help and has_whole(text, command.help)
     for parameter in command.params:
         assert parameter.help and has_whole(text, parameter.help), parameter.name
     for word, inner in getattr(command, "commands", {}).items():

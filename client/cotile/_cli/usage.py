@@ -123,9 +123,9 @@ class _Group(_Plain, TyperGroup):
 class App(typer.Typer):
     """A group of commands."""
 
-    def __init__(self, help: str | None = None) -> None:
+    def __init__(self, help: str = "") -> None:
         quiet: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
-        super().__init__(cls=_Group, help=help, no_args_is_help=True, **quiet)
+        super().__init__(cls=_Group, no_args_is_help=True, **quiet, **({"help": help} if help else {}))
 
     def command(self, name: str | None = None, **options: Any) -> Callable[[Any], Any]:
         return super().command(name, cls=_Command, **options)
