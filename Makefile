@@ -25,7 +25,7 @@ rm -rf $(@D) $(@D).partial
 mv $(@D).partial $(@D)
 endef
 
-.PHONY: demo test test-slurm test-gpu test-cuda lint conformance sycl-models soak apps apps-light bench bench-peers protos
+.PHONY: demo test test-slurm test-systemd test-gpu test-cuda lint conformance sycl-models soak apps apps-light bench bench-peers protos
 .NOTPARALLEL:
 
 demo: .venv-demo/ready
@@ -33,6 +33,9 @@ demo: .venv-demo/ready
 
 test: .venv/ready
 	$(RUN) -m pytest -n 2 --dist loadfile $(ARGS)
+
+test-systemd: .venv/ready
+	$(RUN) -m pytest tests/systemd $(ARGS)
 
 test-gpu: .venv/ready test-cuda
 	$(RUN) -m tests.gpu.standins setup

@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 
 from cotile._discovery import services
-from cotile_proto import paths
 from cotiled.config import load
 
 SHIPPED = Path(__file__).parents[2] / "systemd"
@@ -112,9 +111,7 @@ def test_installing_again_keeps_the_configuration_and_follows_the_program(tmp_pa
     assert shlex.split(command)[0].replace("%%", "%") == str(program)
 
 
-def test_a_client_knows_which_unit_has_a_socket(tmp_path, monkeypatch):
-    assert services.start_command(paths.SYSTEM_SOCKET) == "sudo systemctl start cotiled"
-    assert services.start_command("/run/cotile/sycl:gpu.0.sock") == "sudo systemctl start cotiled@sycl:gpu.0"
+def test_a_users_unit_has_their_socket_only_where_their_manager_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     (tmp_path / "config/systemd/user/default.target.wants/cotiled.service").mkdir(parents=True)

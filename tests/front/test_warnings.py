@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 
 import cotile
 from cotile._cli import app
+from cotiled.front.advice import advice_for
 from tests import models
 from tests.conftest import internal_errors
 from tests.daemon import Daemon, until
@@ -154,3 +155,29 @@ def test_the_journal_gets_priorities_and_a_redirected_log_none():
         subprocess.run(daemon.command, stderr=journal, env=environment)
         assert ours.recv(4096).startswith(b"<3>cotiled: --max-cache")
         assert subprocess.run(daemon.command, capture_output=True, env=environment).stderr.startswith(b"cotiled: ")
+
+
+@pytest.mark.parametrize(
+    ("environment", "groups", "started_by", "restart"),
+    [
+        ({"SYSTEMD_EXEC_PID": "7"}, "0::/system.slice/cotiled.service", "systemd", "`sudo systemctl restart cotiled`"),
+        (
+            {"NOTIFY_SOCKET": "/n"},
+            "2:cpu:/other.service\n1:name=systemd:/system.slice/system-cotiled.slice/cotiled@sycl:gpu.0.service",
+            "systemd",
+            "`sudo systemctl restart cotiled@sycl:gpu.0`",
+        ),
+        (
+            {"SYSTEMD_EXEC_PID": "7", "MANAGERPID": "5"},
+            "0::/user.slice/user-9.slice/user@9.service/app.slice/mine.service",
+            "systemd",
+            "`systemctl --user restart mine`",
+        ),
+        ({"SYSTEMD_EXEC_PID": "6", "INVOCATION_ID": "a"}, "0::/app.slice/terminal.service", "hand", "the command"),
+        ({"COTILED_AUTOSTARTED": "1"}, "", "client", "the next client"),
+        ({"COTILED_AUTOSTARTED": "1", "SLURM_JOB_ID": "3"}, "0::/slurmd.service", "job", "`cotile start`"),
+    ],
+)
+def test_the_advice_fits_how_the_daemon_was_started(environment, groups, started_by, restart):
+    advice = advice_for(environment, 7, groups, "", journal=False)
+    assert advice.started_by == started_by and restart in advice.restart

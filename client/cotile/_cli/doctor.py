@@ -17,6 +17,7 @@ from cotile._api.reports import plain
 from cotile._cli import diagnostics
 from cotile._cli.common import Address, Json, running, styled
 from cotile._cli.diagnostics import Diagnostic
+from cotile._discovery import services
 from cotile_proto import __version__, paths, terminal
 from cotile_proto.text import printable
 from cotile_proto.v1.service_pb2 import DevicesRequest, Request
@@ -38,7 +39,9 @@ def doctor(address: Address = None, as_json: Json = False) -> None:
     base = ", ".join(f"{name} {versions.get(name)}" for name in ("grpcio", "protobuf", "numpy"))
     found = [Diagnostic("ok", "versions", f"cotile {__version__}, Python {platform.python_version()}, {base}")]
     system = os.path.exists(paths.SYSTEM_CONFIG) or os.path.exists(paths.SYSTEM_SOCKET)
-    elsewhere = bool(address or os.environ.get("COTILE_ADDRESS") or system)
+    elsewhere = bool(
+        address or os.environ.get("COTILE_ADDRESS") or system or services.start_command(paths.user_socket())
+    )
     uid, runtimes, lts, local = os.geteuid(), [], False, True
     try:
         with running(address) as client:
@@ -51,10 +54,11 @@ def doctor(address: Address = None, as_json: Json = False) -> None:
                 uid = os.stat(client.address.removeprefix("unix:")).st_uid
     except cotile.Error as error:
         if elsewhere or not isinstance(error, cotile.Unavailable):
-            fix = "start it, or correct --address or COTILE_ADDRESS" * isinstance(error, cotile.Unavailable)
+            advised = not isinstance(error, cotile.Unavailable) or ";" in str(error)
+            fix = "" if advised else "start it, or correct --address or COTILE_ADDRESS"
             found.append(Diagnostic("problem", "daemon", str(error), fix))
         else:
-            fix = "run `cotiled`, or leave it to the first client, unless COTILE_AUTOSTART=0"
+            fix = "run `cotile start`, or leave it to the first client, unless COTILE_AUTOSTART=0"
             found.append(Diagnostic("note", "daemon", f"none is running at unix:{paths.user_socket()}", fix))
         with suppress(KeyError):
             uid = pwd.getpwnam("cotile").pw_uid if system else uid

@@ -118,13 +118,13 @@ def devices(address: Address = None, as_json: Json = False) -> None:
 def describe_devices(found: list[dict[str, Any]]) -> list[str | Table]:
     """A row for each device, and below them the details. Devices with the same details share a line."""
     sized = any("memory_bytes" in d["limits"] for d in found)
-    columns = ["DEVICE", "TYPE", "USE", *["MEMORY>"] * sized, "TARGET", "DESCRIPTION"]
+    columns = ["DEVICE", "TYPE", "USE", *["MEMORY>"] * sized, "DESCRIPTION"]
     rows, sharing = [], defaultdict(list)
     for d in found:
         memory = format_size(d["limits"]["memory_bytes"]) if "memory_bytes" in d["limits"] else None
         use = "compile only" if d["virtual"] else "run"
-        rows.append([d["name"], d["type"], use, *[memory] * sized, d["target"], d["description"]])
-        if d["details"]:
-            sharing[describe_facts(d["details"])].append(d["name"])
+        rows.append([d["name"], d["type"], use, *[memory] * sized, d["description"]])
+        if facts := d["details"] | ({} if d["target"] == d["name"] else {"target": d["target"]}):
+            sharing[describe_facts(facts)].append(d["name"])
     details = [f"{', '.join(names)}: {facts}" for facts, names in sharing.items()]
     return [table(columns, rows), *[""] * bool(details), *details]

@@ -12,7 +12,7 @@ import typer
 import cotile
 from cotile._cli.common import Address, complain, running, show
 from cotile._cli.reports import describe_policy
-from cotile._discovery import autostart, environment
+from cotile._discovery import autostart, environment, services
 from cotile_proto import batch_jobs, paths
 from cotile_proto.errors import InvalidArgument, Unavailable
 from cotile_proto.text import listed, parse_seconds
@@ -38,6 +38,8 @@ def start(
         raise typer.Exit(subprocess.run(command).returncode)
     wanted = _settings_of(command, variables)
     path = wanted["socket"]
+    if unit := services.start_command(path):
+        raise InvalidArgument(f"systemd runs the daemon at unix:{path}; run `{unit}`, or choose another --socket")
     if log:
         Path(log).touch()  # A file that cannot be written is named as the cause.
 
@@ -61,7 +63,7 @@ def _settings_of(command: list[str], variables: dict[str, str]) -> dict[str, Any
         [*command, "--check"], env=variables, capture_output=True, text=True, errors="surrogateescape"
     )
     if checked.returncode:
-        complain("".join(checked.stderr.splitlines()[-1:]).removeprefix("cotiled: ").removeprefix("error: "))
+        complain(checked.stderr.strip().removeprefix("cotiled: "))
         raise typer.Exit(checked.returncode)
     return tomllib.loads(checked.stdout)
 

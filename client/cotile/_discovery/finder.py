@@ -5,15 +5,17 @@ import sys
 from contextlib import suppress
 from typing import NamedTuple
 
+from cotile._discovery import services
 from cotile._discovery.options import ConnectOptions
 from cotile._transport.direct.link import DirectLink
 from cotile._transport.link import Link, Notices
 from cotile._transport.waiting import StoppableWaiter, Waiter, finish
 from cotile_proto import PROTOCOL, __version__, batch_jobs, paths, protocol
-from cotile_proto.errors import Cancelled, InvalidArgument, PolicyError, Timeout, Unavailable
+from cotile_proto.errors import Cancelled, InvalidArgument, PermissionDenied, PolicyError, Timeout, Unavailable
 from cotile_proto.ipc import descriptors
 from cotile_proto.retry import RetryPolicy
 from cotile_proto.v1.service_pb2 import Hello, OpenTile, Request
+from cotile_proto.v1.status_pb2 import Advice
 
 _GREETING_SECONDS = 20.0
 
@@ -35,6 +37,15 @@ def _program_name() -> str:
     if name in ("-m", "__main__.py") and "-m" in words[:-1]:
         name = words[words.index("-m") + 1]
     return "python" if name in ("", "-", "-c", "-m") else name.encode(errors="replace").decode()
+
+
+def _how_to_switch_lts_on(advice: Advice) -> str:
+    match advice.started_by:
+        case "systemd":
+            return f"set `lts = true` in its cotile.toml, then {advice.restart}"
+        case "client" | "job":
+            return "run `cotile stop`, and then `cotile start --lts` before any client"
+    return "restart the daemon with --lts"
 
 
 class Finder:
@@ -61,7 +72,7 @@ class Finder:
             link.close()
             raise PolicyError(
                 "this client asks for the LTS policy (lts=, COTILE_LTS or ONEAPI_LTS), and the daemon runs "
-                "without it; restart the daemon with --lts"
+                f"without it; {_how_to_switch_lts_on(link.welcome.advice)}"
             )
         return link
 
@@ -69,9 +80,10 @@ class Finder:
         try:
             return self._attach(self.address, notices, waiter, own=self.found.own)
         except Unavailable:
-            if not (self.found.own and self.options.autostart):
+            path = self.address.removeprefix("unix:")
+            if not (self.found.own and self.options.autostart) or services.start_command(path):
                 raise
-        return self._start(self.address.removeprefix("unix:"), notices, waiter)
+        return self._start(path, notices, waiter)
 
     def _search(self, notices: Notices, waiter: Waiter) -> Link:
         own = paths.user_socket()
@@ -80,12 +92,11 @@ class Finder:
             with suppress(Unavailable):
                 return self._attach(f"unix:{own}", notices, waiter, own=True)
         if os.path.exists(paths.SYSTEM_SOCKET) or os.path.exists(paths.SYSTEM_CONFIG):
-            try:
-                return self._attach(f"unix:{paths.SYSTEM_SOCKET}", notices, waiter, own=False)
-            except Unavailable as error:
-                raise Unavailable(f"{error}; this host has a system daemon: `systemctl start cotiled`") from None
+            return self._attach(f"unix:{paths.SYSTEM_SOCKET}", notices, waiter, own=False)
+        if advice := services.advice(own):
+            raise Unavailable(f"no daemon is running at unix:{own}{advice}")
         if not self.options.autostart:
-            raise Unavailable(f"no daemon is running at unix:{own}; start `cotiled`, or set COTILE_ADDRESS")
+            raise Unavailable(f"no daemon is running at unix:{own}; run `cotile start`, or set COTILE_ADDRESS")
         return self._start(own, notices, waiter)
 
     def _start(self, path: str, notices: Notices, waiter: Waiter) -> Link:
@@ -101,7 +112,7 @@ class Finder:
         path, link, transport = address.removeprefix("unix:"), None, self.found.transport
         if path != address:
             try:
-                link = self._greet(DirectLink(path, notices), waiter)
+                link = self._greet(self._open_direct(path, notices), waiter)
             except Unavailable:
                 forwarded = os.path.exists(path) and not os.path.exists(paths.direct_socket(path))
                 if own or transport == "direct" or not forwarded:
@@ -112,6 +123,14 @@ class Finder:
             link = self._attach_grpc(address, notices, waiter, link)
         self.found = self.found._replace(address=address, transport=link.transport, own=own)
         return link
+
+    def _open_direct(self, path: str, notices: Notices) -> Link:
+        try:
+            return DirectLink(path, notices)
+        except Unavailable as error:
+            raise Unavailable(f"{error}{services.advice(path)}") from None
+        except PermissionDenied as error:
+            raise PermissionDenied(f"{error}{services.how_to_join(path)}") from None
 
     def _attach_grpc(self, address: str, notices: Notices, waiter: Waiter, proof: Link | None) -> Link:
         """Opens a gRPC link. `proof` is a direct link, which lends the new one its identity and is then closed."""

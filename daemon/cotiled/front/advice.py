@@ -28,7 +28,7 @@ def advice_for(environment: Mapping[str, str], pid: int, groups: str, log_file: 
     result = Advice(reload="run `cotile reload`", log=log_file or "its standard error")
     # Every process of a desktop inherits systemd's other variables.
     if environment.get("SYSTEMD_EXEC_PID") == str(pid) or environment.get("NOTIFY_SOCKET"):
-        user, unit = _unit(groups)
+        user, unit = environment.get("MANAGERPID", "1") != "1", _unit(groups)
         result.started_by = "systemd"
         for verb in ("start", "restart", "reload"):
             setattr(result, verb, f"run `{paths.systemctl(verb, unit, user=user)}`")
@@ -46,7 +46,7 @@ def advice_for(environment: Mapping[str, str], pid: int, groups: str, log_file: 
     return result
 
 
-def _unit(groups: str) -> tuple[bool, str]:
-    """Whether a user's manager runs the service, and the service's name. A namespace may hide both."""
-    found = re.search(r"^\d+:(?:name=systemd)?:(.*)/([^/]+)\.service$", groups, re.MULTILINE)
-    return ("/user@" in found[1], found[2]) if found else (False, "cotiled")
+def _unit(groups: str) -> str:
+    """The service's name, which a namespace may hide."""
+    found = re.search(r"^\d+:(?:name=systemd)?:.*/([^/]+)\.service$", groups, re.MULTILINE)
+    return found[1] if found else "cotiled"
