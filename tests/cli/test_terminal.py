@@ -48,7 +48,8 @@ def on_terminal(*arguments, main=_cli.main):
         with open(ours, "rb", 0) as screen, suppress(OSError):
             while more := screen.read(4096):
                 data += more
-        return re.sub(r"\x1b\[[\d;]*m|\r", "", data.decode())
+        progress_bar = r"\x1b\[\?25l.*?\x1b\[\?25h"
+        return re.sub(rf"{progress_bar}|\x1b\[[\d;]*[mAK]|\r", "", data.decode(), flags=re.DOTALL)
 
     with ThreadPoolExecutor(1) as pool, pytest.MonkeyPatch.context() as patch:
         text = pool.submit(read)

@@ -33,10 +33,10 @@ class Display:
     def _show(self) -> None:
         if self._over.wait(_AFTER):
             return
-        from rich import console, progress
+        from rich import console, progress, table
 
-        text = progress.TextColumn("{task.description}", markup=False)
-        columns = (text, progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeElapsedColumn())
+        text = progress.TextColumn("{task.description}", markup=False, table_column=table.Column(overflow="fold"))
+        columns = (text, progress.BarColumn(8), progress.TaskProgressColumn(), progress.TimeElapsedColumn())
         quiet: dict[str, Any] = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
         with progress.Progress(*columns, console=console.Console(stderr=True), transient=True, **quiet) as bar:
             task = bar.add_task("")

@@ -124,8 +124,9 @@ class App(typer.Typer):
     """A group of commands."""
 
     def __init__(self, help: str = "") -> None:
-        quiet: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
-        super().__init__(cls=_Group, no_args_is_help=True, **quiet, **({"help": help} if help else {}))
+        options: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
+        options |= {"help": help} if help else {}  # Otherwise it is the callback's docstring.
+        super().__init__(cls=_Group, no_args_is_help=True, **options)
 
     def command(self, name: str | None = None, **options: Any) -> Callable[[Any], Any]:
         return super().command(name, cls=_Command, **options)
