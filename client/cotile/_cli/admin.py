@@ -97,14 +97,14 @@ def _manage(address: str | None, as_json: bool, request: CacheRequest) -> list[d
         return entries
     rows = [
         (
-            *(entry["label"], entry["key"][:8], entry["kind"], "; ".join(entry["targets"]), format_size(entry["size"])),
+            *(entry["key"][:8], entry["label"], entry["kind"], "; ".join(entry["targets"]), format_size(entry["size"])),
             time.strftime("%Y-%m-%d %H:%M", time.localtime(entry["last_used"])),
             ": ".join(filter(None, ("removed" * entry["removed"] or "in use" * entry["in_use"], entry["damage"]))),
         )
         for entry in entries
     ]
     if rows:
-        show(table(("MODEL", "KEY", "KIND", "TARGET", "SIZE>", "LAST USED", "STATE"), rows))
+        show(table(("KEY", "MODEL", "KIND", "TARGET", "SIZE>", "LAST USED", "STATE"), rows))
     kept = [entry["size"] for entry in entries if not entry["removed"]]
     show(f"{len(kept)} entries, {format_size(sum(kept))} of {format_size(report['limit_bytes'])}")
     if report["store_limit_bytes"]:  # An older daemon reports nothing of its store.
