@@ -5,6 +5,7 @@ Its root is an unprivileged user outside, so it can change nothing of this machi
 filter, address filter or limit. It applies the rest of a unit's sandbox as usual.
 """
 
+import re
 import shlex
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from tests.daemon import until
 #: Who the host's root is outside.
 _FIRST_ID = 1_000_000
 _UNITS = ("cotiled.service", "system-cotiled.slice/cotiled@ort:cpu.service", "systemd-journald.service")
-GROUPS = ["init.scope", *(f"system.slice/{unit}" for unit in _UNITS), "app.slice/cotiled.service", "."]
+_GROUPS = ["init.scope", *(f"system.slice/{unit}" for unit in _UNITS), "app.slice/cotiled.service", "."]
 
 #: Run as root, to let other users reach an installation that lies in a home.
 _OUTSIDE = """
@@ -56,6 +57,12 @@ exec env -i container=other SYSTEMD_GENERATOR_PATH=/nowhere /lib/systemd/systemd
 """
 
 
+def own_group():
+    """Our place in systemd's hierarchy of control groups, version 1. The stand-in cannot pass for version 2."""
+    found = re.search(r"^\d+:name=systemd:(.*)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
+    return found and found[1]
+
+
 class Host:
     def __enter__(self):
         self._held = tempfile.TemporaryDirectory()
@@ -63,7 +70,10 @@ class Host:
         in_homes = sorted(path for path in needed if path.is_relative_to("/root") or path.is_relative_to("/home"))
         self._process = subprocess.Popen(
             ["unshare", "--mount", "sh", "-ec", _OUTSIDE.format(first=_FIRST_ID), "sh", self._held.name, *in_homes],
-            env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "INSIDE": _INSIDE.format(groups=shlex.join(GROUPS))},
+            env={
+                "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
+                "INSIDE": _INSIDE.format(groups=shlex.join(f"{own_group()}/{group}" for group in _GROUPS)),
+            },
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd="/",

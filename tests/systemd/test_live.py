@@ -11,7 +11,7 @@ import pytest
 
 from tests import models
 from tests.daemon import until
-from tests.systemd.host import Host
+from tests.systemd.host import Host, own_group
 
 MANUAL = (Path(__file__).parents[2] / "docs/systemd.md").read_text()
 INSTALL, TRY = re.findall(r"```sh\n(.*?)```", MANUAL, re.DOTALL)[:2]
@@ -36,6 +36,8 @@ except cotile.DeviceLost as error:
 def host():
     if os.geteuid() or subprocess.run(["unshare", "--user", "--mount", "--pid", "--fork", "true"]).returncode:
         pytest.skip("needs root, and user namespaces")
+    if not own_group():
+        pytest.skip("needs a kernel with version 1 of control groups")
     with Host() as live:
         live.run("for name in alice bob carol; do useradd -m -U $name; done")
         _, *steps = INSTALL.splitlines()
