@@ -95,7 +95,7 @@ def test_a_jobs_daemon_keeps_its_flags_and_names_through_a_kill_and_leaves_nothi
     for name in ("job-1x.sock.lock", "job-1x.sock.log"):  # An ended job's daemon was killed.
         (home.sockets / name).touch()
     (home.folder / "m.onnx").write_bytes(models.add(1))
-    options = {"env": job, "cwd": home.folder}
+    options = {"env": job | {"COTILE_LTS": "0"}, "cwd": home.folder}
     started = home.run(*COTILE, "start", "--lts", "--log", "log", "--cache-dir", "relative", **options)
     [first] = home.daemons()
     assert f"job-{JOB}.sock, pid {first.pid}; lts on" in started.stdout and not started.stderr

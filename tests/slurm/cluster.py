@@ -37,7 +37,8 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 GresTypes=gpu
-NodeName=n[1-2] CPUs={cpus} Gres=gpu:3
+SlurmdParameters=config_overrides
+NodeName=n[1-2] Sockets=1 CoresPerSocket={cpus} ThreadsPerCore=1 Gres=gpu:3
 PartitionName=all Nodes=ALL Default=YES
 """,
 }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import re
 import subprocess
 from pathlib import Path
@@ -36,6 +37,8 @@ def cluster():
         pytest.skip("this needs root, and a machine that allows namespaces")
     if len(os.sched_getaffinity(0)) < max(os.cpu_count(), 2):
         pytest.skip("this needs a machine of at least two cores, and all of them")
+    if platform.machine() != "x86_64":
+        pytest.skip("the packages are unpacked only on x86-64")
     own = Cluster()
     try:
         own.start()
@@ -63,7 +66,7 @@ def log_of(cluster, job):
 
 @pytest.mark.parametrize(("script", "hosts"), [(ONE_HOST, 1), (SEVERAL_HOSTS, 2)], ids=["one host", "two hosts"])
 def test_the_manuals_script_serves_every_rank_from_its_hosts_daemon_under_lts(cluster, script, hosts):
-    output = cluster.finish(job := cluster.submit(script))
+    output = cluster.finish(job := cluster.submit(script, "--gpus-per-node=2"))
     ranks, log = list(range(2 * hosts)), log_of(cluster, job)
     assert sorted((each["rank"], each["outputs"]["y"]) for each in reports(output)) == [(n, [1.5, 2.5]) for n in ranks]
     assert WARNING not in output
@@ -88,13 +91,18 @@ def test_on_another_host_a_ranks_daemon_has_the_whole_steps_share_and_says_that_
     seen = until(lambda: found if len(found := reports(cluster.output(job))) == 4 else None, 90)
     there = [each for each in seen if each["host"] == "n2"]
     assert sorted(each["own_gpus"] for each in there) == ["0", "1"]
-    cores = sorted(core for each in there for core in each["own_cores"])
+    cores = sorted({core for each in there for core in each["own_cores"]})
     assert [(each["gpus"], each["cores"]) for each in there] == [("0,1", cores)] * 2
     assert re.findall(rf"daemon on (\w+) {WARNING}", cluster.output(job)) == ["n2"]
     until(lambda: cluster.run("cotile daemons --json", "n2") == "[]")
     assert [each["job"] for each in json.loads(cluster.run("cotile daemons --json", "n1"))] == [job]
     cluster.run(f"scancel {job}")
     cluster.finish(job, "CANCELLED")
+
+
+def test_a_daemon_on_a_socket_of_its_own_ends_with_the_job_too(cluster):
+    assert "is ready" in cluster.finish(cluster.submit("#!/bin/sh\ncotile start --socket elsewhere/s"))
+    until(lambda: not (cluster.folder / "elsewhere/s").exists())
 
 
 def test_jobs_side_by_side_have_their_own_daemons_cores_and_names_and_pass_none_on(cluster):

@@ -60,14 +60,15 @@ def for_client(path: str, options: ConnectOptions, attach: Callable[[], T], *, a
 
     def launch() -> Launch:
         variables = environment.environment() | {paths.AUTOSTARTED: "1"}
-        if options.lts:
-            variables["COTILE_LTS"] = "1"
         # A daemon that was killed has left its settings. Its successor must not lose a policy that it had.
         succeeds = bool(again or batch_jobs.job_of(os.environ)) and os.path.exists(paths.settings_file(path))
         if succeeds:
+            variables = {name: value for name, value in variables.items() if not name.startswith("COTILE_")}
             variables["COTILE_CONFIG"] = paths.settings_file(path)
         else:
             variables.setdefault("COTILE_IDLE_EXIT", _IDLE_EXIT)
+        if options.lts:
+            variables["COTILE_LTS"] = "1"
         return Launch([*command, "--socket", path], variables, environment.cores(), path + ".log", append=succeeds)
 
     return start(path, launch, attach)[0]
@@ -80,7 +81,8 @@ def start(path: str, launch: Callable[[], Launch], attach: Callable[[], T]) -> t
     except OSError as error:
         if isinstance(error, Error):
             raise
-        raise Unavailable(f"no daemon can be started at unix:{path} ({error}); check XDG_RUNTIME_DIR") from None
+        hint = "; check XDG_RUNTIME_DIR" * (path == paths.user_socket())
+        raise Unavailable(f"no daemon can be started at unix:{path} ({error}){hint}") from None
 
 
 def _start(path: str, launch: Callable[[], Launch], attach: Callable[[], T]) -> tuple[T, int | None]:
