@@ -82,6 +82,7 @@ def test_an_ordinary_user_runs_models_and_manages_nothing(shared, transport):
         "assert (os.getpid(), uid) in [(c['pid'], c['uid']) for c in client.status()['clients']]",
     ]
     denied = [*MANAGING, "client._ask(Request(stop=StopRequest()))", "unary('Stop')"]
+    denied += ["unary('Drain')", "unary('Disconnect')"]
     outcomes = act(shared, ORDINARY, [USERS], *allowed, *denied, transport=transport)
     assert outcomes[:4] == ["done"] * 4
     assert all("those in its setting `administrators`" in outcome for outcome in outcomes[4:]), outcomes

@@ -170,8 +170,7 @@ class Service:
             from cotiled.front.monitoring.metrics import serve_metrics
 
             serve_metrics(settings.metrics_listen, self._reporter.status)
-        if job := settings.batch_job:
-            batch_job.follow(job, self._lifecycle, lambda: self._sessions.count_admitted() > 0)
+        batch_job.follow(self._lifecycle, lambda: self._sessions.count_admitted() > 0)
         self._registry.restore()  # Before anyone can ask for one of the names.
         loop.add_signal_handler(signal.SIGHUP, lambda: spawn(self._reload()))
         direct = DirectServer(self._sessions, self._handlers, settings.max_message)

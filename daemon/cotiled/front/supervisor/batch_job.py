@@ -14,8 +14,10 @@ from cotiled.logs import log
 _PERIOD = 0.5
 
 
-def follow(job: str, lifecycle: Lifecycle, has_clients: Callable[[], bool]) -> None:
-    """Stops the daemon once the job has left this host. Call it while the process that started the daemon waits."""
+def follow(lifecycle: Lifecycle, has_clients: Callable[[], bool]) -> None:
+    """Stops a daemon in a job once that has left this host. Call it while the process that started the daemon waits."""
+    if not (job := batch_jobs.job_of(os.environ)):
+        return
     script = batch_jobs.script_of(os.environ)
     if batch_jobs.is_task(os.environ) or (script and script.pid == os.getpid()):
         return  # The daemon is itself a step or the script, and the batch system ends it.
