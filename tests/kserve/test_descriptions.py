@@ -87,5 +87,6 @@ def test_statistics_count_successes_and_failures_and_time_each_phase(server):
         server.run("count", x=X)
     grown, parts = statistics() - before, ("queue", "compute_input", "compute_infer", "compute_output")
     assert (grown["inference_count"], grown["fail", "count"]) == (8, 1) and grown["last_inference"]
-    assert all(grown[phase, "count"] == 8 and grown[phase, "ns"] for phase in ("success", *parts))
+    assert all(grown[phase, "count"] == 8 for phase in ("success", *parts))
+    assert all(grown[phase, "ns"] for phase in parts[1:])  # On an idle tile, a run need not wait.
     assert sum(grown[phase, "ns"] for phase in parts) < grown["success", "ns"]

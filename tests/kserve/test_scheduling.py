@@ -29,7 +29,11 @@ def test_a_time_out_stops_the_run_and_returns_its_credit(served, server):
 
 
 @pytest.mark.parametrize("kind", ["int64_param", "uint64_param"])
-def test_a_high_priority_overtakes_a_low_one(served, grpc_server, stub, kind):
+def test_a_high_priority_overtakes_a_low_one_and_its_wait_is_counted(served, grpc_server, stub, kind):
+    def waited():
+        return grpc_server.get_inference_statistics("add").model_stats[0].inference_stats.queue.ns
+
+    before = waited()
     with served.connect() as client:
         client.policy(sync_each_submission=True)  # One at a time, so the order of the answers is the scheduler's.
         try:
@@ -48,6 +52,7 @@ def test_a_high_priority_overtakes_a_low_one(served, grpc_server, stub, kind):
             until(lambda: queued(served) == 4)
             blocker.cancel()
             assert high.result(30).raw_output_contents == [(X + 1).tobytes()]
+            assert waited() > before
             lows[1].cancel()
             until(lambda: not queued(served))
         finally:
