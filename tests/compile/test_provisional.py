@@ -203,3 +203,14 @@ def test_a_wrong_piece_in_shared_memory_is_refused_and_leaves_nothing(daemon):
             with pytest.raises(cotile.InvalidModel, match="has changed"):
                 upload(raw, blob, 0, data[::-1])
         assert descriptors(front) < before + 10 and not (daemon.cache / "models-v1" / blob.digest).exists()
+
+
+def test_a_model_of_a_few_megabytes_takes_twice_its_size_on_disk(daemon):
+    def on_disk():
+        return {(found := path.stat()).st_ino: found.st_size for path in daemon.cache.rglob("*") if path.is_file()}
+
+    data, x, before = models.matmul(768, seed=41), models.weights(2, 768), on_disk()
+    with daemon.connect() as client, client.load(data) as model:
+        assert not model._handle.loaded.record.provisional
+        np.testing.assert_array_equal(model.run({"x": x})["y"], ort.InferenceSession(data).run(None, {"x": x})[0])
+        assert 1.9 < sum(size for inode, size in on_disk().items() if inode not in before) / len(data) < 2.1

@@ -15,8 +15,9 @@ from cotiled.drivers.ort import placement
 from cotiled.drivers.ort.compiler import packing, seeding
 from cotiled.drivers.ort.sessions import LEVELS, RECORD_PLACEMENT, Sessions
 
-#: From this size, an entry refers to the source's weights where they lie, and is at first provisional.
-_LARGE = 16 << 20
+#: From the first size, an entry refers to the source's weights where they lie. From the second, it is at first
+#: provisional.
+_LINKED, _LARGE = 1 << 20, 16 << 20
 
 
 def optimized(model: ModelFile, sessions: Sessions, output: Path, *, thorough: bool) -> Record:
@@ -26,9 +27,9 @@ def optimized(model: ModelFile, sessions: Sessions, output: Path, *, thorough: b
     A random model's never is, since its engines hold a state and cannot be replaced.
     onnxruntime cannot save every model so that it loads again, and such a one is kept as it came.
     """
-    thorough = thorough or bool(random_nodes(model.contents))
-    large = model.path.stat().st_size + sum(model.weights.values()) >= _LARGE and not model.nested_weights
-    for by_reference in (True, False) if large else (False,):
+    size = model.path.stat().st_size + sum(model.weights.values())
+    thorough = thorough or size < _LARGE or bool(random_nodes(model.contents))
+    for by_reference in (True, False) if size >= _LINKED and not model.nested_weights else (False,):
         # If the fault is the model's and not the saving's, `unchanged` meets it again and reports it.
         with suppress(Exception):
             record = (_save_by_reference if by_reference else _save_whole)(model, sessions, output)

@@ -17,13 +17,15 @@ _CARRIER = "cotile.packed"
 _ALIGNMENT = 4096
 #: These operators read their weights where they lie.
 _UNPACKED = ("Conv", "FusedConv", "Gather")
-#: Each session may pack so many elements for itself.
-_FEW = 1 << 21
+#: Each session may pack so many elements for itself, if they are at most this share of the model's.
+_FEW, _SHARE = 1 << 21, 1 / 8
 
 
 def is_worthwhile(model: ModelFile) -> bool:
     read = {name for node in model.contents.nodes if node.op_type not in _UNPACKED for name in node.input}
-    return sum(math.prod(tensor.dims) for name, tensor in model.contents.constants if name in read) > _FEW
+    sizes = [(name, math.prod(tensor.dims)) for name, tensor in model.contents.constants]
+    packed = sum(size for name, size in sizes if name in read)
+    return packed > min(_FEW, _SHARE * sum(size for _, size in sizes))
 
 
 def attach(graph: Path, packed: ModelFile, name: str) -> None:
