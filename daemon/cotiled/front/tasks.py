@@ -86,7 +86,7 @@ async def leased(make: Callable[..., T], *arguments: Any) -> T:
 
     def abandon(made: asyncio.Future[Any]) -> None:
         if not made.exception() and made.result() is not None:
-            made.result().close()
+            made.get_loop().run_in_executor(None, made.result().close)
 
     making = asyncio.get_running_loop().run_in_executor(None, make, *arguments)
     try:

@@ -128,6 +128,8 @@ class Instances:
         self.all: dict[int, ModelInstance] = {}
         self.quarantine = Quarantine()
         self._by_key: dict[tuple[str, str], ModelInstance] = {}
+        #: Those that have become idle, oldest first. Some may be held again by now.
+        self._were_idle: dict[ModelInstance, None] = {}
         self._ids = itertools.count(1)
         self._loading: Once[ChildProcess] = Once()
         self._restores: defaultdict[Worker, Restores] = defaultdict(Restores)
@@ -164,6 +166,8 @@ class Instances:
 
     def _became_idle(self, instance: ModelInstance) -> None:
         instance.idle_since = time.monotonic()
+        self._were_idle.pop(instance, None)
+        self._were_idle[instance] = None
         for unwanted in self._idle()[:-_MOST_IDLE] if instance.process else [instance]:
             self.unload(unwanted)
 
@@ -182,7 +186,8 @@ class Instances:
         worker = instance.worker
         starting = asyncio.ensure_future(worker.ready())  # While the entry is checked or compiled.
         starting.add_done_callback(lambda done: done.cancelled() or done.exception())
-        process = await self._load_engine(instance, None, progress)
+        load = partial(self._load_engine, instance, None, progress)
+        process = await (self._restores[worker].in_turn(load) if instance.record else load())
         if process is not worker.process:
             raise DeviceLost(f"the worker for {worker.device.name} was replaced")
         instance.process, instance.failure = process, ""
@@ -319,8 +324,8 @@ class Instances:
         return [instance for instance in self.all.values() if instance.worker is worker]
 
     def _idle(self) -> list[ModelInstance]:
-        idle = (instance for instance in self.all.values() if not instance.references)
-        return sorted(idle, key=lambda instance: instance.idle_since)
+        self._were_idle = dict.fromkeys(instance for instance in self._were_idle if not instance.references)
+        return list(self._were_idle)
 
     def unload_idle(self, now: float) -> None:
         """Unloads what has been idle for long, and the oldest in each memory that is under pressure."""
@@ -352,6 +357,7 @@ class Instances:
         if instance.process:
             log.info("unloaded", model=instance.source.label, id=instance.id, device=device)
         del self.all[instance.id], self._by_key[device, instance.key]
+        self._were_idle.pop(instance, None)
         instance.worker.tell(Command(unload=instance.id))
         instance.stop_analysis()
         instance.drop_engines()
