@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import cotile
-from cotile_proto import PROTOCOL, __version__
+from cotile_proto import PROTOCOL, __version__, blobs
 from cotile_proto import protocol as versions
 from cotile_proto.ipc import packets
-from cotile_proto.v1.service_pb2 import Hello, Reply, Request
+from cotile_proto.v1.service_pb2 import Hello, Reply, Request, UploadRequest
 from tests import models
 from tests.conftest import internal_errors
 from tests.daemon import Daemon, until
@@ -201,6 +201,39 @@ def test_a_request_that_would_take_the_front_long_to_decode_is_refused_unread(se
             client.model("x" * (17 << 20))
         words = np.array(["word" * 250] * 3000, object)
         assert (client.model("echo").run({"x": words})["y"] == words).all()
+
+
+@pytest.mark.parametrize("place", ["worker", "lane"])
+def test_a_large_request_with_its_tensor_inside_is_served_in_its_turn(served, place):
+    x = np.arange(5 << 20, dtype=np.float32)  # More than the worker decodes of one request.
+    run = {"model": 7, "inputs": [{"name": "x", "tensor": {"dtype": FLOAT, "shape": x.shape, "raw": x.tobytes()}}]}
+    with Raw(served) as raw:
+        sock = raw.open(place)
+        raw.ask(raw.front, load={"name": "add", "handle": 7})
+        with pytest.raises(cotile.LimitExceeded, match="apart from its large tensors' data"):
+            raw.ask(sock, run={"model": 7, "outputs": ["y" * (17 << 20)]})
+        raw.send(sock, run=run)
+        if place == "worker":  # A lane's caller waits for its answer first.
+            raw.ask(raw.front, release={"handle": 7})
+        reply, payload = receive(sock)
+        assert not reply.failure.message
+        assert np.array_equal(np.frombuffer(os.pread(payload, x.nbytes, 0), np.float32), x + 3)
+        packets.close(payload)
+        raw.send(sock, run=run)  # It leaves while that is read.
+
+
+def test_a_large_piece_of_an_upload_is_taken_by_each_way_in(served):
+    def piece(fill):
+        data = fill * (17 << 20)
+        return UploadRequest(blob=blobs.of_bytes(data), data=data)
+
+    with Raw(served) as raw, grpc.insecure_channel(served.address) as channel:
+        raw.ask(raw.front, upload=(direct := piece(b"a")))
+        channel.unary_unary("/cotile.v1.Cotile/Upload")((call := piece(b"b")).SerializeToString(), timeout=60)
+        requests = Request(id=1, hello={}), Request(id=2, upload=(attached := piece(b"c")))
+        list(channel.stream_stream("/cotile.v1.Cotile/Attach")(map(Request.SerializeToString, requests), timeout=60))
+    for each in (direct, call, attached):
+        assert (served.cache / "models-v1" / each.blob.digest / "data").read_bytes() == each.data
 
 
 def test_garbage_on_grpc_ends_only_its_own_stream(served):

@@ -79,3 +79,17 @@ def test_a_client_with_none_left_fails_the_one_call(own):
                 with refusal("this program"):
                     call()
         assert (buffer.read() == X).all() and (model.run({"x": X})["y"] == X + 1).all()
+
+
+@pytest.mark.parametrize("who", ["this program", "the daemon's worker"])
+def test_a_long_message_that_is_lost_fails_only_its_own_call(own, who):
+    echo = models.parse("g (seq(float[1]) x) => (seq(float[1]) y) { y = Identity(x) }")
+    items = [np.ones(1, np.float32)] * 6000
+    with own.connect() as client:
+        add, model, buffer, queue = client.model("add"), client.load(echo), filled(client), client.queue(batched=True)
+        waiting = client.queue(batched=True).run(add, {"x": X[:4]})
+        lost = queue.run(model, {"x": items}) if who == "this program" else None
+        with limited(os.getpid() if lost else own.worker(), 3), refusal(who):
+            (lost or queue.run(model, {"x": items})).result(30)
+        assert (waiting.result(30)["y"] == X[:4] + 1).all() and (buffer.read() == X).all()
+        assert len(client.queue().run(model, {"x": items}).result(30)["y"]) == len(items)

@@ -126,9 +126,13 @@ def test_any_packet_is_read_or_refused_and_leaks_no_descriptor(message, kinds):
         sender.sendmsg([message], rights if fds else [])
         packets.close(*fds)
         with suppress(EOFError, InvalidArgument, LimitExceeded):
-            got, fd = packets.receive(receiver, 1 << 20)
+            try:
+                got, fd = packets.receive(receiver, 1 << 20)
+            except packets.Unread as unread:
+                packets.close(unread.memfd, unread.fd)
+                raise
             packets.close(fd)
-            assert got == (b"12345678" if message == b"\0" and kinds else message)
+            assert got == (b"12345678" if message.startswith(b"\0") and kinds else message)
         assert open_descriptors() == before
 
 

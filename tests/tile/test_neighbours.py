@@ -63,6 +63,17 @@ def test_intermediates_that_pass_the_cap_only_together_are_refused_too(daemon_wi
         client.load(models.parse(text, zero=np.array(0))).run(expansion(210 * MiB))
 
 
+def test_runs_that_each_fit_under_the_cap_do_not_fail_one_another(daemon_with):
+    def run_large(_):
+        with daemon_with(*SMALL).connect() as client:
+            model = client.load(neighbours.EXPAND_AND_REDUCE)
+            return [model.run(expansion(220 * MiB))["y"] for _ in range(3)]
+
+    daemon_with(*SMALL)
+    with ThreadPoolExecutor() as threads:
+        assert list(threads.map(run_large, range(3))) == [[1] * 3] * 3
+
+
 def test_a_request_that_gets_the_worker_killed_for_memory_costs_two_workers(start):
     daemon, ended = start(), threading.Event()
 

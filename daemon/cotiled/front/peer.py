@@ -9,9 +9,8 @@ from typing import Any
 
 from cotile_proto.ipc import packets
 from cotile_proto.ipc.descriptors import OutOfDescriptors
+from cotile_proto.ipc.packets import LARGE
 
-#: More bytes than this are copied on a thread.
-LARGE = 2 << 20
 #: How long a message waits for a free descriptor before it tries again. Requests hold them only for a moment.
 _RETRY = 0.02
 
@@ -42,13 +41,15 @@ class Peer:
     def __init__(self, sock: socket.socket, limit: int = packets.NO_LIMIT) -> None:
         self._socket, self._limit = sock, limit
         self._loop = asyncio.get_running_loop()
+        #: Whether the other end takes the id in a long message's packet.
+        self.with_id = True
         self._sending = asyncio.Lock()
         self._waits: set[asyncio.Future[None]] = set()
 
     async def receive(self) -> tuple[bytes, int | None]:
         """Returns the next message and its descriptor. Raises EOFError once either end has closed."""
         message, fds = await self._receive_packet()
-        if fds and message == packets.LONG:
+        if fds and message.startswith(packets.LONG):
             try:
                 message = await _read_long(fds.pop(0), self._limit)
             except BaseException:
@@ -76,10 +77,11 @@ class Peer:
                 while True:
                     try:
                         if len(message) <= LARGE:
-                            return packets.send(self._socket, message, fd, packets.NO_WAIT)
+                            return packets.send(self._socket, message, fd, packets.NO_WAIT, with_id=self.with_id)
                         memfd = memfd or await asyncio.to_thread(_sealed, message)
-                        fds = [memfd.fileno()] if fd is None else [memfd.fileno(), fd]
-                        return packets.send_packet(self._socket, packets.LONG, fds, packets.NO_WAIT)
+                        return packets.send_long(
+                            self._socket, message, memfd.fileno(), fd, packets.NO_WAIT, with_id=self.with_id
+                        )
                     except BlockingIOError:
                         await self._ready(self._loop.add_writer, self._loop.remove_writer)
                     except OutOfDescriptors:

@@ -6,7 +6,7 @@ import sys
 import threading
 
 from cotile_proto.errors import Error, Unsupported, to_failure
-from cotile_proto.ipc import packets
+from cotile_proto.ipc import mappings, packets
 from cotile_proto.v1.internal_pb2 import Response
 from cotiled import child, host
 from cotiled.config.settings import LiveSettings
@@ -46,6 +46,7 @@ def main() -> None:
     scheduler.can_overlap = driver.slots > 1 or driver.device.type == "cpu"
     executor = Executor(loop, scheduler, settings, driver.device)
     releaser = Releaser(executor)
+    mappings.unmap_by = releaser.free
     allocator = Allocator(Guard(driver, releaser), releaser, executor, settings)
     Control(front, executor, allocator, releaser, settings).start(command.id)
     Trimmer(driver, executor)

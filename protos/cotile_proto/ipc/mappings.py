@@ -2,8 +2,11 @@
 
 import ctypes
 import mmap
+import operator
 import os
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,9 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+#: Makes the call that unmaps. The last to unmap a memfd frees its pages, so a worker has another thread do that.
+unmap_by: Callable[[Callable[[], object]], object] = operator.call
 
 
 def address_of(array: NDArray[Any]) -> int:
@@ -34,7 +40,7 @@ class Mapping:
         self.size = size
         self.address = self._map(None, fd, mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE)
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (self.address, False)}
-        weakref.finalize(self, _libc.munmap, self.address, size).atexit = False
+        weakref.finalize(self, unmap_by, partial(_libc.munmap, self.address, size)).atexit = False
 
     def _map(self, address: int | None, fd: int, flags: int) -> int:
         mapped: int = _libc.mmap(address, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)

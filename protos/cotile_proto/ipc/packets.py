@@ -1,7 +1,10 @@
 """Messages on a SOCK_SEQPACKET socket: the direct channel, and the daemon's own links.
 
     a short message    [ protobuf ]   + perhaps one descriptor
-    a long message     [ 00 ]         + a sealed memfd that holds the protobuf, + perhaps one descriptor
+    a long message     [ 00 | id ]    + a sealed memfd that holds the protobuf, + perhaps one descriptor
+
+The id is a copy of the protobuf's first field, by which a receiver with no descriptor free knows what it has lost.
+It is left out for a peer of protocol 1, and on a lane.
 
 No protobuf begins with a zero byte. A packet goes whole or not at all, so senders need no lock, and an
 interrupted send leaves the socket usable.
@@ -10,6 +13,7 @@ interrupted send leaves the socket usable.
 import fcntl
 import mmap
 import os
+import re
 import socket
 import struct
 from collections.abc import Iterable
@@ -23,6 +27,10 @@ from cotile_proto.text import format_size
 LONGEST_PACKET = 64 << 10
 #: The longest message that protobuf reads.
 NO_LIMIT = 2**31 - 1
+#: The daemon copies a longer message on a thread, and takes its data out before it decodes the rest.
+LARGE = 2 << 20
+#: The most that it decodes of one request.
+MOST_DECODED = 16 << 20
 #: Of each tensor in a memfd.
 ALIGNMENT = 64
 LONG = b"\0"
@@ -34,6 +42,15 @@ _CUT_SHORT = int(socket.MSG_TRUNC | socket.MSG_CTRUNC)
 NO_WAIT = int(socket.MSG_DONTWAIT)
 NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _PEEK, _HAS_DESCRIPTORS = NO_WAIT | int(socket.MSG_PEEK), int(socket.MSG_CTRUNC)
+_ID_FIELD = re.compile(rb"(\x08[\x80-\xff]{0,9}[\x00-\x7f])?")
+
+
+class Unread(LimitExceeded):
+    """A message that is longer than the caller reads at once. The caller must close its memfd and its descriptor."""
+
+    def __init__(self, memfd: int, fd: int | None = None) -> None:
+        super().__init__("a message is too long")
+        self.memfd, self.fd = memfd, fd
 
 
 def pair() -> tuple[socket.socket, socket.socket]:
@@ -103,19 +120,31 @@ def sealed_size(fd: int) -> int:
     return os.fstat(fd).st_size
 
 
-def send(sock: socket.socket, message: bytes, fd: int | None = None, flags: int = 0) -> None:
+def id_field(message: bytes) -> bytes:
+    """The start of a Request or a Reply, which is a message that has only its id."""
+    return found[0] if (found := _ID_FIELD.match(message)) else b""
+
+
+def send(sock: socket.socket, message: bytes, fd: int | None = None, flags: int = 0, *, with_id: bool = False) -> None:
     """Sends a message, with a descriptor that the caller keeps."""
-    if fd is None and len(message) <= LONGEST_PACKET:
+    if len(message) > LONGEST_PACKET:
+        memfd = sealed(len(message), [(0, message)])
+        try:
+            send_long(sock, message, memfd, fd, flags, with_id=with_id)
+        finally:
+            close(memfd)
+    elif fd is None:
         sock.send(message, flags | NO_SIGNAL)
-        return
-    own = [sealed(len(message), [(0, message)])] if len(message) > LONGEST_PACKET else []
-    try:
-        send_packet(sock, LONG if own else message, own if fd is None else [*own, fd], flags)
-    finally:
-        close(*own)
+    else:
+        _send_packet(sock, message, [fd], flags)
 
 
-def send_packet(sock: socket.socket, packet: bytes, fds: list[int], flags: int) -> None:
+def send_long(sock: socket.socket, message: bytes, memfd: int, fd: int | None, flags: int, *, with_id: bool) -> None:
+    """Sends a message that has been copied to `memfd`."""
+    _send_packet(sock, LONG + id_field(message) if with_id else LONG, [memfd] if fd is None else [memfd, fd], flags)
+
+
+def _send_packet(sock: socket.socket, packet: bytes, fds: list[int], flags: int) -> None:
     rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))
     with descriptors.explained():
         sock.sendmsg([packet], [rights], flags | NO_SIGNAL)
@@ -131,8 +160,9 @@ def receive(
 ) -> tuple[bytes, int | None]:
     """Returns the next message, and its descriptor, which the caller must close. Raises EOFError at the end.
 
-    A `buffer` from `new_buffer` saves an allocation. A long message is lost if no descriptor is free: that raises
-    OutOfDescriptors, and leaves the socket usable.
+    A `buffer` from `new_buffer` saves an allocation. A message longer than `limit` raises Unread.
+    A long message is lost if no descriptor is free. Then its id comes alone, with DROPPED; or if the packet
+    has none, OutOfDescriptors is raised. The socket stays usable.
     """
     if buffer is None:
         message, fds = receive_packet(sock, flags)
@@ -146,13 +176,19 @@ def receive(
         message, fds = _checked(buffer[:size], extras, outcome)
     if not fds:
         return message, None
-    if message == LONG:
-        try:
-            message = read_long(fds[0], limit)
-        except BaseException:
-            close(*fds)
-            raise
-        close(fds.pop(0))
+    if not message.startswith(LONG):
+        return message, fds[0]
+    if fds[0] == DROPPED and message != LONG:
+        return message.removeprefix(LONG), DROPPED
+    try:
+        too_long = sealed_size(fds[0]) > limit
+        message = b"" if too_long else read_long(fds[0], limit)
+    except BaseException:
+        close(*fds)
+        raise
+    if too_long:
+        raise Unread(*fds)
+    close(fds.pop(0))
     return message, fds[0] if fds else None
 
 
@@ -170,16 +206,20 @@ def _checked(packet: bytes, extras: list[tuple[int, int, bytes]], outcome: int) 
         return packet, []
     fds = [fd for _, kind, data in extras if kind == socket.SCM_RIGHTS for (fd,) in struct.iter_unpack("i", data)]
     fds += [DROPPED] * bool(outcome & socket.MSG_CTRUNC)
-    if packet and not outcome & socket.MSG_TRUNC and len(fds) <= 1 + (packet == LONG):
+    if packet and not outcome & socket.MSG_TRUNC and len(fds) <= 1 + packet.startswith(LONG):
         return packet, fds
     close(*fds)
     raise InvalidArgument("a packet is too long, or carries too many descriptors") if packet else EOFError
 
 
-def read_long(memfd: int, limit: int) -> bytes:
+def long_size(memfd: int, limit: int) -> int:
     if (size := sealed_size(memfd)) > limit:
         raise LimitExceeded(f"a message of {format_size(size)} exceeds max_message ({format_size(limit)})")
-    return os.pread(memfd, size, 0)
+    return size
+
+
+def read_long(memfd: int, limit: int) -> bytes:
+    return os.pread(memfd, long_size(memfd, limit), 0)
 
 
 def check_receivable(sock: socket.socket) -> None:

@@ -4,7 +4,7 @@ A tensor is an array, a sequence a list, a map a dict, and an empty optional Non
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,12 @@ Arenas = Callable[[int], Array]
 
 #: NumPy's own limit.
 MAX_RANK = 64
+#: Python objects are made and freed this many at a time, so that other threads get the GIL between.
+_PIECE = 8192
+
+
+def pieces(count: int) -> Iterator[slice]:
+    return (slice(start, start + _PIECE) for start in range(0, count, _PIECE))
 
 
 def bytes_of(array: Array) -> Array:
@@ -71,7 +77,7 @@ class Packer:
         message.dtype = dtypes.from_numpy(array.dtype).number
         message.shape.extend(array.shape)
         if message.dtype == dtypes.STRING:
-            array = np.frombuffer(strings.join(map(_utf8, array.ravel().tolist())), np.uint8)
+            array = np.frombuffer(strings.join(map(_utf8, array.flat)), np.uint8)
         self._total += array.nbytes
         check_size("the tensors take", self._total, self._limit)
         if array.nbytes <= self._inline:
@@ -120,16 +126,22 @@ def read_tensor(message: Tensor, arenas: Arenas) -> Array:
         raise InvalidArgument("a device buffer can be a whole input or output, and nothing else")
     data = region_of(message.region, arenas) if place == "region" else np.frombuffer(message.raw, np.uint8)
     if kind.number == dtypes.STRING:
-        try:
-            texts = [element.decode() for element in strings.split(data.tobytes(), math.prod(shape))]
-        except UnicodeDecodeError:
-            raise InvalidArgument("a string tensor holds bytes that are not UTF-8") from None
-        return np.array(texts, object).reshape(shape)
+        return _read_strings(data.tobytes(), math.prod(shape)).reshape(shape)
     if data.size != (needed := math.prod(shape) * kind.itemsize):
         raise InvalidArgument(f"a {kind.numpy} tensor of shape {list(shape)} has {data.size} bytes, expected {needed}")
     if message.region.offset % kind.itemsize:
         raise InvalidArgument(f"a {kind.numpy} tensor's offset must be a multiple of {kind.itemsize}")
     return data.view(dtypes.to_numpy(kind.number)).reshape(shape)
+
+
+def _read_strings(data: bytes, count: int) -> Array:
+    texts = np.empty(min(count, len(data) // 4), object)
+    try:
+        for index, element in enumerate(strings.split(data, count)):
+            texts[index] = element.decode()
+    except UnicodeDecodeError:
+        raise InvalidArgument("a string tensor holds bytes that are not UTF-8") from None
+    return texts
 
 
 def read_series(message: TensorSeries, arenas: Arenas) -> dict[str, Array]:
@@ -168,5 +180,9 @@ def read_value(message: Value, tensor: Callable[[Tensor], Array]) -> Any:
             keys, values = tensor(message.map.keys), tensor(message.map.values)
             if keys.ndim != 1 or keys.shape != values.shape:
                 raise InvalidArgument("a map's keys and values must be of rank 1 and of one length")
-            return dict(zip(keys.tolist(), values.tolist(), strict=True))
+            return {
+                key: value
+                for piece in pieces(keys.size)
+                for key, value in zip(keys[piece].tolist(), values[piece].tolist(), strict=True)
+            }
     return None

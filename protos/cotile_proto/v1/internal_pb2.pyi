@@ -251,20 +251,24 @@ class Admit(_message.Message):
     CLIENT_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     RELAYED_FIELD_NUMBER: _builtins.int
+    PROTOCOL_FIELD_NUMBER: _builtins.int
     client: _builtins.int
     user: _builtins.str
     relayed: _builtins.bool
     """The front relays for a gRPC client, which has no shared memory."""
+    protocol: _builtins.int
+    """From the client's Hello."""
     def __init__(
         self,
         *,
         client: _builtins.int = ...,
         user: _builtins.str = ...,
         relayed: _builtins.bool = ...,
+        protocol: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "relayed", b"relayed", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "protocol", b"protocol", "relayed", b"relayed", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

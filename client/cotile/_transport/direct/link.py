@@ -39,7 +39,8 @@ class DirectLink(Link):
 
     async def open_tile(self, request: OpenTile, waiter: Waiter) -> TileOpened:
         pending = self.calls.start(Request(open_tile=request), takes_socket=True)
-        opened, sock = (await pending.result(waiter)).tile, PacketSocket(pending.payload)
+        opened = (await pending.result(waiter)).tile
+        sock = PacketSocket(pending.payload, with_id=self.welcome.protocol >= 2)
         for earlier in self._sockets[1:]:
             earlier.hang_up(forked=False)
         self._sockets[1:] = [sock]

@@ -36,8 +36,9 @@ def read_payload(fd: int) -> codec.Array:
 class PacketSocket:
     """Sends from any thread. The one thread that reads also closes it."""
 
-    def __init__(self, sock: socket.socket) -> None:
-        self.socket = sock
+    def __init__(self, sock: socket.socket, *, with_id: bool = False) -> None:
+        """`with_id` says that the other end takes the id in a long message's packet."""
+        self.socket, self._with_id = sock, with_id
         #: gevent's wrapper would wait in a post, and lets only one greenlet wait. The socket under it never waits.
         self._out: socket.socket = getattr(sock, "_sock", sock)
         #: What could not be posted without waiting. It goes ahead of the next message.
@@ -64,7 +65,7 @@ class PacketSocket:
     def _send(self, message: bytes, fd: int | None, flags: int) -> None:
         while True:
             try:
-                return packets.send(self._out, message, fd, flags)
+                return packets.send(self._out, message, fd, flags, with_id=self._with_id)
             except BlockingIOError:
                 if flags:
                     raise
@@ -140,7 +141,7 @@ class PacketSocket:
             while True:
                 try:
                     self._deliver(calls, notices, *packets.receive(self.socket))
-                except OutOfDescriptors as error:  # A long reply was lost, and with it whose it was.
+                except OutOfDescriptors as error:  # A long reply was lost, and an old daemon does not say whose.
                     calls.abandon_all(error.with_traceback(None))
         except (EOFError, OSError, Error):
             pass

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import grpc
-from google.protobuf.message_factory import GetMessageClass
 
 from cotile_proto.errors import DeviceLost, Error, to_failure
 from cotile_proto.ipc import packets
@@ -18,12 +17,13 @@ from cotile_proto.v1 import service_pb2
 from cotile_proto.v1.service_pb2 import Progress, Reply, Request
 from cotile_proto.v1.values_pb2 import Empty
 from cotiled.config.settings import LiveSettings, Settings
-from cotiled.front.server.auth import Authenticator, Context, abort, parse
-from cotiled.front.server.decoding import FOR_THE_WORKER, TooLong, read_request
+from cotiled.front.server.auth import Authenticator, Context, abort
+from cotiled.front.server.decoding import FOR_THE_WORKER, TooLong, read_call, read_request
 from cotiled.front.server.relay import Payloads, Relay, send_in_chunks
 from cotiled.front.sessions.connection import Connection
 from cotiled.front.sessions.handlers import Handlers
 from cotiled.front.sessions.session import Sessions
+from cotiled.front.sessions.uploads import Piece, carrying
 from cotiled.front.tasks import spawn
 
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["Cotile"]
@@ -62,7 +62,7 @@ class _Attached:
         try:
             async for message in messages:
                 try:
-                    await self._route(message, read_request(message), connection)
+                    await self._route(message, *read_request(message), connection)
                 except TooLong as error:
                     await connection.refuse(error.request, error)
         except Error as error:
@@ -73,10 +73,10 @@ class _Attached:
             if self.relay:
                 self.relay.close()
 
-    async def _route(self, message: bytes, request: Request, connection: Connection) -> None:
+    async def _route(self, message: bytes, request: Request, data: memoryview | None, connection: Connection) -> None:
         name = request.WhichOneof("operation")
         if name == "chunk":
-            return await self._payloads.add(request.id, request.chunk.data)
+            return await self._payloads.add(request.id, data or request.chunk.data)
         fd = self._payloads.take(request.id)
         try:
             relay = self.relay if self.relay and not self.relay.ended.done() else None
@@ -87,7 +87,7 @@ class _Attached:
             ):
                 await relay.send(message, fd)
             elif name not in FOR_THE_WORKER:
-                await connection.hear(request)
+                await connection.hear(request, data)
             elif request.id:
                 lost = DeviceLost("this client has no tile: send OpenTile, at first and after a worker is lost")
                 await connection.refuse(request.id, lost)
@@ -114,8 +114,7 @@ class CotileService:
                     if method.server_streaming
                     else grpc.unary_unary_rpc_method_handler
                 )
-                takes = GetMessageClass(method.input_type)
-                serve = self._single(operations[method.input_type], takes, method.server_streaming)
+                serve = self._single(operations[method.input_type], method.server_streaming)
                 handlers[method.name] = kind(serve, None, lambda message: message.SerializeToString())
         return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
 
@@ -128,10 +127,10 @@ class CotileService:
             task.cancel()
             del self._streams[stream]
 
-    def _single(self, operation: str, takes: Any, streams: bool) -> Callable[[bytes, Context], Awaitable[Any]]:
+    def _single(self, operation: str, streams: bool) -> Callable[[bytes, Context], Awaitable[Any]]:
         async def serve(message: bytes, context: Context) -> Any:
             try:
-                reply = await self._carry_out(Request(**{operation: parse(takes, message)}), context, streams)
+                reply = await self._carry_out(*read_call(operation, message), context, streams)
             except Exception as error:
                 await abort(context, error)
             if streams:
@@ -141,11 +140,12 @@ class CotileService:
 
         return serve
 
-    async def _carry_out(self, request: Request, context: Context, streams: bool) -> Reply:
+    async def _carry_out(self, request: Request, data: Piece, context: Context, streams: bool) -> Reply:
         identity, attached = self._auth.identify(context)
         session = attached or self._sessions.open(identity, "grpc")
         stages: asyncio.Queue[str | None] = asyncio.Queue()
-        work = asyncio.ensure_future(self._handlers.handle(session, request, stages.put_nowait))
+        with carrying(data):
+            work = asyncio.ensure_future(self._handlers.handle(session, request, stages.put_nowait))
         work.add_done_callback(lambda _: stages.put_nowait(None))
         try:
             while (stage := await stages.get()) is not None:

@@ -62,7 +62,10 @@ class DirectServer:
             while True:
                 message, fd = await peer.receive()
                 try:
-                    await connection.hear(read_request(message), fd)
+                    request, data = read_request(message)
+                    if request.HasField("hello"):
+                        peer.with_id = request.hello.protocol >= 2
+                    await connection.hear(request, fd if data is None else data)
                 except TooLong as error:
                     await connection.refuse(error.request, error)
                 finally:

@@ -10,10 +10,11 @@ from contextlib import suppress
 from cotile_proto import blobs
 from cotile_proto.errors import DeviceLost, Error, LimitExceeded, to_failure
 from cotile_proto.ipc import descriptors, packets
+from cotile_proto.ipc.packets import LARGE
 from cotile_proto.text import format_size
 from cotile_proto.v1.service_pb2 import Chunk, Reply
 from cotiled.config.settings import Settings
-from cotiled.front.peer import LARGE, Peer
+from cotiled.front.peer import Peer
 from cotiled.front.server.decoding import outline
 from cotiled.front.tasks import spawn
 
@@ -75,7 +76,7 @@ class Payloads:
         self._held = 0
         self._open: dict[int, tuple[int, int]] = {}
 
-    async def add(self, request: int, data: bytes) -> None:
+    async def add(self, request: int, data: bytes | memoryview) -> None:
         if request not in self._open and len(self._open) >= _MOST_PAYLOADS:
             raise LimitExceeded(f"a stream may have {_MOST_PAYLOADS} payloads on their way")
         held = {

@@ -9,6 +9,7 @@ from cotile_proto.v1.service_pb2 import Progress, Reply, Request
 from cotiled.front.identity import Identity
 from cotiled.front.sessions.handlers import Handlers
 from cotiled.front.sessions.session import Send, Sessions
+from cotiled.front.sessions.uploads import Piece, carrying
 from cotiled.front.tasks import spawn
 from cotiled.logs import log
 
@@ -37,7 +38,7 @@ class Connection:
         self._undecided: set[int] = set()
         self._closed = False
 
-    async def hear(self, request: Request, payload: int | None = None) -> None:
+    async def hear(self, request: Request, data: Piece = None) -> None:
         """Takes a request, and returns when the next may be read: at once, or when a short one is done."""
         name = request.WhichOneof("operation")
         if name == "cancel":
@@ -45,7 +46,7 @@ class Connection:
                 self._tasks[request.cancel.request].cancel()
             await self._reply(request.id, Reply())
         elif name not in _SLOW:
-            with self._session.uploads.carrying(payload):
+            with carrying(data):
                 await self._answer(request)
         elif request.id in self._tasks or len(self._tasks) >= _MOST_AT_ONCE:
             busy = LimitExceeded(f"a client may have {_MOST_AT_ONCE} requests with the front, each with its own id")

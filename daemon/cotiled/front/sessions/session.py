@@ -50,6 +50,7 @@ class Session:
 
     def greet(self, hello: Hello) -> None:
         self.greeted, self.name = True, hello.name[:64]
+        self.attachment.admit.protocol = hello.protocol
         self.job, self.rank = hello.job[:32], hello.rank if hello.HasField("rank") else None
         if len(hello.secret) >= 16:
             self.owner = self.identity.owner(hello.secret)

@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from cotile_proto.errors import Error, InvalidArgument
 from cotile_proto.ipc import packets
@@ -20,6 +21,21 @@ _FILES_KEPT = 256
 _KEPT_SECONDS = 300.0
 _STEP = 512 << 10
 
+#: A piece's data, if that is not in its request: a memfd, or a part of the message that was not decoded.
+Piece = int | memoryview | None
+
+_carried: ContextVar[Piece] = ContextVar("carried", default=None)
+
+
+@contextmanager
+def carrying(data: Piece) -> Iterator[None]:
+    """Within the block, an upload's piece has this data."""
+    token = _carried.set(data)
+    try:
+        yield
+    finally:
+        _carried.reset(token)
+
 
 def _write_from(memfd: int, offset: int, upload: Upload) -> Lease | None:
     """Writes a memfd's contents, and closes it. They are copied first, since the client could still change them."""
@@ -34,22 +50,12 @@ def _write_from(memfd: int, offset: int, upload: Upload) -> Lease | None:
 class Uploads:
     def __init__(self) -> None:
         self._current: Upload | None = None
-        self._payload: int | None = None
         self._lock = asyncio.Lock()
         #: A full store must not evict these before they are loaded.
         self._finished: deque[Lease] = deque()
         self._expiry: asyncio.TimerHandle | None = None
         #: The digests of the files that were new to the store, and that no request has used yet.
         self.new: deque[str] = deque(maxlen=MOST_FILES)
-
-    @contextmanager
-    def carrying(self, payload: int | None) -> Iterator[None]:
-        """Within the block, a piece's data is in this memfd."""
-        self._payload = payload
-        try:
-            yield
-        finally:
-            self._payload = None
 
     async def add(self, piece: UploadRequest, begin: Callable[[], Upload]) -> int:
         """Writes a piece, and returns its size. `begin` starts the upload of a new file.
@@ -94,15 +100,14 @@ class Uploads:
 
         def write() -> Lease | None:
             lease = (
-                upload.write(piece.offset, piece.data)
-                if payload is None
-                else _write_from(payload, piece.offset, upload)
+                _write_from(data, piece.offset, upload) if isinstance(data, int) else upload.write(piece.offset, data)
             )
             if lease:
                 upload.close()
             return lease
 
-        payload = None if self._payload is None or piece.data else os.dup(self._payload)
+        carried = _carried.get()
+        data = piece.data or (os.dup(carried) if isinstance(carried, int) else carried or b"")
         self._current, loop = None, asyncio.get_running_loop()
         writing = loop.run_in_executor(None, write)
         try:

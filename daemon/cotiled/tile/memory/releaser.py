@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
@@ -28,16 +29,30 @@ class Releaser:
         self._jobs.put(partial(self._executor.loop.with_lock, partial(self._fence, free)))
 
     def free(self, free: Action) -> None:
-        """Makes a free for which the time has come."""
+        """Makes a free for which the time has come. A finalizer may call this."""
         self._jobs.put(free)
 
-    def finish(self, fence: Callable[[Action], object], then: Action) -> None:
+    def unload(self, held: list[object], then: Action) -> None:
+        """Frees the models in `held`, and calls `then` when their memory is back.
+
+        Collecting garbage holds the GIL, so it is done only if a model outlives its last known reference.
+        """
+        models = [weakref.ref(model) for model in held]
+        self._fence(held.clear)
+        self._executor.retire(
+            partial(self.finish, self._executor.retire, then, lambda: any(model() for model in models))
+        )
+
+    def finish(
+        self, fence: Callable[[Action], object], then: Action, has_garbage: Callable[[], bool] = lambda: True
+    ) -> None:
         """Frees all that is retired, or that only garbage holds, once `fence` has passed. Then it calls `then`."""
         with_lock = self._executor.loop.with_lock
 
         @unlocked
         def collect() -> None:
-            gc.collect()
+            if has_garbage():
+                gc.collect()
             self._jobs.put(partial(with_lock, partial(fence, passed)))
 
         def passed() -> None:

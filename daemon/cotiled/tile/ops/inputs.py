@@ -10,7 +10,7 @@ from cotile_proto.tensors.shapes import Shape
 from cotiled.drivers.base import Value
 from cotiled.drivers.memory import AnyTensor, Array, TensorRef, corner
 from cotiled.tile.memory.view import View
-from cotiled.tile.ops.deferred import resolve
+from cotiled.tile.ops.deferred import Deferred, dismantle
 from cotiled.tile.ops.scratch import RunBuffers, can_stay
 from cotiled.tile.ops.shape_plan import ShapePlan
 from cotiled.tile.scheduling.loop import unlocked
@@ -54,8 +54,12 @@ class InputBinding:
             self._buffers.copy(copy, source)
         return self._feeds
 
+    @unlocked
     def forget(self) -> None:
-        self._feeds, self.copies = None, []
+        feeds, self._feeds, self.copies = self._feeds or {}, None, []
+        for name, feed in feeds.items():
+            if isinstance(self._inputs[name], Deferred):
+                dismantle(feed)
 
     def _binds(self, name: str, view: View) -> bool:
         whole = self._plan.padded[name] == view.shape and not self._plan.split
@@ -63,7 +67,7 @@ class InputBinding:
 
     def _feed(self, name: str, given: Any) -> Value:
         value: Value = (
-            given if type(given) is np.ndarray else given.tensor() if isinstance(given, View) else resolve(given)
+            given.tensor() if isinstance(given, View) else given.read() if isinstance(given, Deferred) else given
         )
         if isinstance(value, np.ndarray):
             as_wanted = self._plan.padded[name] == value.shape and value.flags.c_contiguous

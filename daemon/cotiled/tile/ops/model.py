@@ -1,7 +1,7 @@
 """A model or a program that is loaded on the tile, and the engines that serve its shapes."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -71,7 +71,9 @@ class ModelInstance:
         )
         #: Whether a client asked for batching, which on a static-shape device takes buckets for the batch.
         self.needs_buckets = False
-        self._waiters: dict[Variant, list[Resume]] = {}
+        #: Who waits for each engine, with their clients; and the engines on their way, with the client that asked.
+        self._waiters: dict[Variant, dict[Resume, int]] = {}
+        self._asked: dict[Variant, int] = {}
         self._costs: dict[Hashable, Cost] = {}
         self._sizes_seen: dict[str, set[int]] = defaultdict(set)
         self._variants_wanted = 0
@@ -105,15 +107,30 @@ class ModelInstance:
         return engine
 
     def is_wanted(self, variant: Variant) -> bool:
-        return variant in self._waiters
+        return variant in self._waiters or variant in self._asked
 
-    def want(self, variant: Variant, resume: Resume, *, rebuild: bool = False) -> None:
-        """Asks the front for an engine. Other shapes keep running meanwhile."""
+    def want(self, variant: Variant, resume: Resume, client: int = 0, *, rebuild: bool = False) -> None:
+        """Asks the front for an engine, and has `resume` called when it has come. Other shapes keep running."""
+        self._waiters.setdefault(variant, {})[resume] = client
         if error := self._abandoned:
             self._executor.loop.after_reading(lambda: self.abandon(error))
-        elif variant not in self._waiters:
-            self._tell_front(Response(wanted=self._message(variant, rebuild)))
-        self._waiters.setdefault(variant, []).append(resume)
+        else:
+            self._ask([variant], rebuild)
+
+    def withdraw(self, variant: Variant, resume: Resume) -> None:
+        """Takes back a `want`. If nobody else waits, and its compile has not been asked for, there is none."""
+        if (waiters := self._waiters.get(variant)) and waiters.pop(resume, None) is not None and not waiters:
+            del self._waiters[variant]
+
+    def _ask(self, variants: Iterable[Variant], rebuild: bool = False) -> None:
+        """A client has only as many on their way as can be compiled at once, so that others need not wait for more."""
+        counts, most = Counter(self._asked.values()), self._settings.now.compile_jobs
+        for variant in variants:
+            client = min(self._waiters[variant].values(), key=counts.__getitem__)
+            if variant not in self._asked and (not client or counts[client] < most):
+                self._asked[variant] = client
+                counts[client] += 1
+                self._tell_front(Response(wanted=self._message(variant, rebuild)))
 
     def resume_soon(self, resume: Resume) -> None:
         self._executor.loop.after_reading(lambda: resume(None))
@@ -146,8 +163,11 @@ class ModelInstance:
             if cached:
                 self.unverified.add(variant)
             self._executor.statistics.changed()
-        for resume in self._waiters.pop(variant, []):
+        self._asked.pop(variant, None)
+        for resume in self._waiters.pop(variant, {}):
             resume(outcome if isinstance(outcome, Error) else None)
+        if not self._abandoned:
+            self._ask(self._waiters)
 
     def abandon(self, error: Error) -> None:
         """Fails whatever waits for an engine, now or later."""

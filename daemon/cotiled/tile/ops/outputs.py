@@ -16,6 +16,7 @@ from cotile_proto.v1.values_pb2 import Region, Tensor
 from cotiled.drivers.base import Place, Target, Value
 from cotiled.drivers.memory import AnyTensor, Bytes, TensorRef, corner
 from cotiled.tile.memory.view import View
+from cotiled.tile.ops.deferred import dismantle
 from cotiled.tile.ops.inputs import may_be_index
 from cotiled.tile.ops.scratch import RunBuffers, can_stay
 from cotiled.tile.ops.shape_plan import ShapePlan
@@ -115,6 +116,7 @@ class OutputBinding:
                         destination = None if result.dtype == object else self._fill(name, result)
                 if not destination:
                     packer.value(add(name=name), result)
+                    dismantle(result)
                 elif destination.handle or not self._to.takes_series:
                     self._describe(add(name=name).tensor, destination)
                 else:

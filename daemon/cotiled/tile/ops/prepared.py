@@ -16,7 +16,7 @@ from cotiled.drivers.base import Call, Engine
 from cotiled.drivers.memory import Array
 from cotiled.tile.memory.handles import BufferTable
 from cotiled.tile.memory.view import View
-from cotiled.tile.ops import deferred
+from cotiled.tile.ops.deferred import Deferred, read_or_defer
 from cotiled.tile.ops.inputs import InputBinding
 from cotiled.tile.ops.outputs import Destinations, OutputBinding
 from cotiled.tile.ops.padding import Split
@@ -36,7 +36,7 @@ class PreparedRun:
         self.handle = handle
         if handle.model.program:
             raise InvalidArgument("this handle is a program's; launch its kernels")
-        self.inputs = inputs = _read_inputs(run, buffers, arenas)
+        self.inputs = inputs = {value.name: _read(value, handle, buffers, arenas) for value in run.inputs}
         if len(inputs) != len(run.inputs):
             raise InvalidArgument("an input is given twice")
         for series in run.series:
@@ -57,12 +57,12 @@ class PreparedRun:
         self.new_buffers = RunBuffers(buffers)
         self.outputs = OutputBinding(plan, destinations, self.new_buffers, settings.max_request)
         self.buffers = [view.buffer for view in (*self.reads, *self.into.values())]
-        #: Strings and the items of sequences were copied when they were read, and would be stale. So would a variant
+        #: Strings were copied when they were read, and would be stale. So would a variant
         #: that an input's values have selected.
         self.repeatable = not (self.buffers or keep or handle.model.value_inputs) and all(
             type(value) is np.ndarray and not value.dtype.hasobject for value in inputs.values()
         )
-        self.has_deferred = not self.repeatable and any(map(deferred.is_deferred, inputs.values()))
+        self.has_deferred = not self.repeatable and any(isinstance(each, Deferred) for each in inputs.values())
         #: While it is in use, the same message is prepared afresh.
         self.busy = False
         self._input_binding = InputBinding(inputs, plan, handle.padding.values, self.new_buffers)
@@ -147,28 +147,18 @@ class _InPieces(Call):
             self._call.stop()
 
 
-def _read_inputs(run: Run, buffers: BufferTable, arenas: codec.Arenas) -> dict[str, Any]:
-    return {value.name: _read(value, buffers, arenas) for value in run.inputs}
-
-
 def _add_series(inputs: dict[str, Any], series: TensorSeries, arenas: codec.Arenas) -> None:
     if not inputs.keys().isdisjoint(more := codec.read_series(series, arenas)):
         raise InvalidArgument("an input is given twice")
     inputs |= more
 
 
-def _read(value: Value, buffers: BufferTable, arenas: codec.Arenas) -> Any:
-    kind = value.WhichOneof("kind")
-    if kind == "sequence":
-        return [
-            deferred.read_or_defer(item.tensor, arenas) if item.HasField("tensor") else _read(item, buffers, arenas)
-            for item in value.sequence.items
-        ]
-    if kind != "tensor":
-        return codec.read_value(value, lambda tensor: codec.read_tensor(tensor, arenas).copy())
+def _read(value: Value, handle: ModelHandle, buffers: BufferTable, arenas: codec.Arenas) -> Any:
     if (tensor := value.tensor).HasField("buffer"):
         return buffers.view(tensor)
-    return (deferred.read_or_defer if tensor.dtype == dtypes.STRING else codec.read_tensor)(tensor, arenas)
+    if tensor.dtype != dtypes.STRING and value.HasField("tensor"):
+        return codec.read_tensor(tensor, arenas)
+    return read_or_defer(value, handle.contract.input(value.name).type, arenas)
 
 
 def _overlaps(region: Array, values: Iterable[object]) -> bool:

@@ -28,7 +28,7 @@ class RunTask(Task):
     #: The reply, once the run has succeeded.
     result: Answer = (b"", None)
     _started = _rebuilt = _delivering = False
-    #: The batch that it is part of, and all the tasks in that, while that runs.
+    #: While the batch that it is part of runs: that batch, and the tasks that must all be stopped before it is.
     _batch: "tuple[Batch, Sequence[RunTask]] | None" = None
     _choice: Choice
 
@@ -84,7 +84,8 @@ class RunTask(Task):
             log.warning(warning, model=model.id)
             self._warn(warning)
         self._enter(Phase.WAITING_FOR_A_COMPILE)
-        model.want(plan.variant, partial(self._engine_came, resume))
+        model.want(plan.variant, came := partial(self._engine_came, resume), self.client)
+        self.watch(lambda _: model.withdraw(plan.variant, came))
 
     def _engine_came(self, resume: Resume, error: Error | None) -> None:
         if error:
@@ -103,11 +104,13 @@ class RunTask(Task):
                     self.prepared.forget_inputs()
             return
         batch = Batch(self._model, self._choice, [timeline for task in tasks if (timeline := task.timeline)])
+        # In a selective batch one request's loop may never end, so the others run again without it.
+        selective = bool(self._choice.variant)
         del self._choice  # It holds an engine, which may be dropped.
         for task in tasks:
-            task._batch = batch, tasks
+            task._batch = batch, () if selective else tasks
         try:
-            wanted = not all(task.stopped for task in tasks)
+            wanted = not (any if selective else all)(task.stopped for task in tasks)
             shares = batch.run([task.prepared for task in tasks], contended) if wanted else None
         finally:
             for task in tasks:
@@ -194,7 +197,7 @@ class RunTask(Task):
         self.answer_with(*self.result)
 
     def _batching_obstacle(self) -> str:
-        if self.exclusive and not self.announce:
+        if self.exclusive and not (self.announce or self.given_room):
             return "under sync-each, every run has the tile to itself"
         return self.prepared.handle.batching_obstacle or self._model.batcher.obstacle()
 

@@ -1,6 +1,7 @@
 """The life of a task on the tile: accepted, unblocked, dispatched, ended."""
 
 import math
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -19,13 +20,19 @@ from cotiled.tile.scheduling.queues import Barrier, Immediate, InOrder, OutOfOrd
 from cotiled.tile.scheduling.recorder import Recorder
 from cotiled.tile.scheduling.scheduler import Dispatch, Scheduler
 from cotiled.tile.scheduling.stats import Statistics, count, count_outcome
-from cotiled.tile.scheduling.task import ENDED, READY, RUNNING, WAITING, DeviceFull, Task, client_error_or_exit
+from cotiled.tile.scheduling.task import ENDED, READY, RUNNING, WAITING, DeviceFull, Resume, Task, client_error_or_exit
 
 _TRANSFERS_AT_ONCE = 4
 #: Work that can be stopped has ended by then.
 _STOPPING = 0.05
 #: Each takes a thread, so beyond this many they keep their slots.
 _ABANDONED_PER_SLOT = 4
+#: How long a run that found no memory beside others waits to have the tile to itself.
+_ROOM_SECONDS = 30.0
+
+
+def _pass_on(resume: Resume, ended: Task) -> None:
+    resume(ended.error and DependencyFailed.because(ended.error))
 
 
 class Executor:
@@ -101,7 +108,7 @@ class Executor:
             task.blockers += 1
             if task.stream and earlier.stream:
                 task.after, earlier.dependents = [*task.after, earlier], [*earlier.dependents, task]
-            earlier.watch(lambda ended: self.resume(task, ended.error and DependencyFailed.because(ended.error)))
+            earlier.watch(partial(_pass_on, self.resumer(task)))
             if earlier.queue is not queue:  # Or it might wait for a flush that nobody will ask for.
                 earlier.queue.flush()
         if timeout:
@@ -155,6 +162,11 @@ class Executor:
             self.cancel(task, error)
         else:
             self.unblock(task)
+
+    def resumer(self, task: Task) -> Resume:
+        """`resume`, for a long wait. It does not keep a cancelled task, whose data no longer counts against anyone."""
+        reference = weakref.ref(task)
+        return lambda error: self.resume(waiting, error) if (waiting := reference()) else None
 
     def cancel(self, task: Task, error: Error | None = None) -> bool:
         """Takes a task out, or stops it. Returns False if it is too late."""
@@ -343,7 +355,11 @@ class Executor:
     def _retry(self, task: Task) -> bool:
         if not isinstance(task.error, DeviceFull) or task.given_room or not task.can_repeat():
             return task.retry(partial(self.resume, task))
-        task.given_room = True
+        task.given_room, error = True, task.error
+        if policies.sharing_is_harmless(self._settings.now, self._device):  # Other runs may have had the memory.
+            task.exclusive = True
+            cancel_timer = self.after_seconds(_ROOM_SECONDS, lambda: task.state == RUNNING or self.cancel(task, error))
+            task.watch(lambda _: cancel_timer())
         self.make_room(partial(self.unblock, task))
         return True
 

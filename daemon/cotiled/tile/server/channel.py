@@ -8,13 +8,15 @@ import termios
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from cotile_proto.errors import Error, to_failure
 from cotile_proto.ipc import packets
 from cotile_proto.ipc.descriptors import OutOfDescriptors
 from cotile_proto.v1.service_pb2 import Reply
-from cotiled.tile.scheduling.loop import EventLoop
+from cotiled.tile.scheduling.loop import Action, EventLoop, unlocked
 from cotiled.tile.scheduling.task import Timing
+from cotiled.tile.server import large
 
 #: Handles a message, whose descriptor it may use but not keep. Returns whether more may be waiting.
 Handler = Callable[["Channel", bytes, int | None], bool]
@@ -34,6 +36,11 @@ class Channel:
     ) -> None:
         self._socket, self._loop, self._limit = sock, loop, limit
         self._handle, self._closed = handle, closed
+        self._at_once = limit if limit == packets.NO_LIMIT else min(limit, packets.LARGE)
+        #: Whether the peer takes the id in a long message's packet.
+        self.with_id = False
+        #: While a large request is read on another thread, and no later one is: what waits for those.
+        self._paused: list[Action] | None = None
         self.backlog: deque[tuple[bytes, int | None]] = deque()
         self._acknowledged: list[int] = []
         self._timings: list[float] = []
@@ -50,11 +57,14 @@ class Channel:
             try:
                 if self._limit == packets.NO_LIMIT:  # The front's commands wait for a free descriptor.
                     packets.check_receivable(self._socket)
-                message, fd = packets.receive(self._socket, self._limit, packets.NO_WAIT, _BUFFER)
+                message, fd = packets.receive(self._socket, self._at_once, packets.NO_WAIT, _BUFFER)
             except BlockingIOError:
                 break
+            except packets.Unread as unread:
+                self._read_large(unread.memfd, unread.fd)
+                break
             except OutOfDescriptors as error:
-                if self._limit != packets.NO_LIMIT:  # A long request was lost, with its id. A lane's has none.
+                if self._limit != packets.NO_LIMIT:  # A long request was lost, and its packet had no id.
                     self.fail(0, error)
                 break
             except (EOFError, OSError, Error):
@@ -69,6 +79,43 @@ class Channel:
                 break
         if self._acknowledged:
             self.flush()
+
+    def _read_large(self, memfd: int, payload: int | None) -> None:
+        @unlocked
+        def read() -> tuple[bytes, int | None]:
+            try:
+                return large.split(memfd, self._limit, has_payload=payload is not None)
+            finally:
+                packets.close(memfd)
+
+        def resume(outcome: tuple[bytes, int | None] | Exception) -> None:
+            waiting, self._paused = self._paused or [], None
+            message, made = (b"", None) if isinstance(outcome, Exception) else outcome
+            if self.open:
+                self._watch()
+                if isinstance(outcome, large.Refused):
+                    self.fail(outcome.request, outcome)
+                elif isinstance(outcome, Exception):
+                    self.close()
+                else:
+                    self._handle(self, message, payload if made is None else made)
+                    self.flush()
+            packets.close(payload, made)
+            for action in waiting:
+                self.after_reading(action)
+
+        self._paused = []
+        self._loop.forget(self._socket.fileno())
+        # A handler expects the leader's thread, and in `after_reading` it runs nothing inline.
+        self._loop.in_background(read, lambda outcome: self._loop.after_reading(partial(resume, outcome)))
+
+    def after_reading(self, action: Action) -> None:
+        """Calls `action` once all that the peer has sent so far has been read, a large request too."""
+        self._loop.after_reading(lambda: action() if self._paused is None else self._paused.append(action))
+
+    def _watch(self) -> None:
+        if self._paused is None:
+            self._loop.watch(self._socket.fileno(), self, writing=bool(self.backlog))
 
     def send(self, message: bytes, fd: int | None = None) -> None:
         """Sends a message, now or when the peer has read the earlier ones. Takes `fd` over."""
@@ -85,7 +132,7 @@ class Channel:
             self.backlog.append((message, fd))
         elif not self._try(message, fd):
             self.backlog.append((message, fd))
-            self._loop.watch(self._socket.fileno(), self, writing=True)
+            self._watch()
 
     def surely_read(self) -> int:
         """How many messages the peer has read, at the least. The kernel tells only the memory that the others take."""
@@ -118,7 +165,7 @@ class Channel:
     def _try(self, message: bytes, fd: int | None) -> bool:
         try:
             if self.open:
-                packets.send(self._socket, message, fd, packets.NO_WAIT)
+                packets.send(self._socket, message, fd, packets.NO_WAIT, with_id=self.with_id)
         except (BlockingIOError, OutOfDescriptors):
             return False
         except OSError:
@@ -132,12 +179,13 @@ class Channel:
         while self.backlog and self._try(*self.backlog[0]):
             self.backlog.popleft()
         if not self.backlog:
-            self._loop.watch(self._socket.fileno(), self)
+            self._watch()
 
     def close(self) -> None:
         if self.open:
             self.open = False
-            self._loop.forget(self._socket.fileno())
+            if self._paused is None:
+                self._loop.forget(self._socket.fileno())
             with suppress(OSError):  # The front may hold this end too.
                 self._socket.shutdown(socket.SHUT_RDWR)
             self._socket.close()

@@ -50,9 +50,9 @@ class CommandHandler:
         self._transfers.invalidate(thing)
         if isinstance(thing, ModelHandle | ModelInstance):
             lists, models = self._resources.lists, self._resources.models
-            changed = {handle for handle in models if thing in (models[handle], models[handle].model)}
             for handle in lists:
-                if not changed.isdisjoint(lists[handle].models):
+                named = (models[each] for each in lists[handle].models if each in models)
+                if any(thing in (model, model.model) for model in named):
                     lists[handle].forget_prepared()
 
     def on_launch(self, launch: pb.Launch, message: Message) -> None:
@@ -60,7 +60,7 @@ class CommandHandler:
         if not (cached := self._launches.get(key)):
             prepared = PreparedLaunch(launch, resources.models[launch.program], resources.buffers)
             cached = prepared, self._submissions.options(launch.submission)
-            self._launches.put(key, cached, [prepared.handle, cached[1].queue, *prepared.buffers])
+            self._launches.put(key, cached, [prepared.handle, cached[1].queue, *prepared.buffers], len(key))
         prepared, options = cached
         task = self._task(self._channel, message.work_id, prepared, options.queue, options.queue)
         self._submissions.submit(task, options, prepared.handle.model)

@@ -40,7 +40,7 @@ class Control:
     def __init__(
         self, front: socket.socket, executor: Executor, allocator: Allocator, releaser: Releaser, settings: LiveSettings
     ) -> None:
-        self._executor, self._allocator, self._settings = executor, allocator, settings
+        self._executor, self._allocator, self._releaser, self._settings = executor, allocator, releaser, settings
         self._loop = executor.loop
         self._front = Channel(front, self._loop, packets.NO_LIMIT, self._handle, lambda _: os._exit(0))
         self._loader = Loader(executor, allocator, releaser, self._tell_front)
@@ -72,7 +72,8 @@ class Control:
             case "load":
                 self._load(command.id, command.load)
             case "set_handle":  # After what the client has sent already, which may name the old model.
-                self._loop.after_reading(partial(self._set_handle, command.id, command.set_handle))
+                reader = self._clients.get(command.set_handle.client, self._loop)
+                reader.after_reading(partial(self._set_handle, command.id, command.set_handle))
             case "set_signature" if model := self._models.get(command.set_signature.model):
                 model.set_signature(command.set_signature.signature)
             case "unload":
@@ -136,7 +137,7 @@ class Control:
         )
         self._clients[admit.client] = client
         self._recorder.admit(admit.client, admit.user, self._clients.keys())
-        client.serve(sock, relayed=admit.relayed, left=partial(self._clients.pop, admit.client))
+        client.serve(sock, admit, left=partial(self._clients.pop, admit.client))
 
     def _invalidate(self, thing: object) -> None:
         for client in self._clients.values():
@@ -234,9 +235,12 @@ class Control:
         barrier.arrive()
 
     def _unload(self, command: int, model_id: int) -> None:
-        if model := self._models.pop(model_id, None):
-            model.abandon(InvalidArgument("the model was closed while a run still needed a compile; keep it open"))
-        self._loader.unload([model], partial(self._answer, command))
+        held: list[object] = []
+        if model_id in self._models:
+            closed = InvalidArgument("the model was closed while a run still needed a compile; keep it open")
+            self._models[model_id].abandon(closed)
+            held.append(self._models.pop(model_id))
+        self._releaser.unload(held, partial(self._answer, command))
         self._executor.statistics.changed()
 
     def _pause(self, command: int) -> None:

@@ -9,9 +9,10 @@ from google.protobuf.message import DecodeError
 
 from cotile_proto.errors import InvalidArgument, Unsupported
 from cotile_proto.ipc import packets
+from cotile_proto.ipc.descriptors import OutOfDescriptors
 from cotile_proto.ipc.mappings import Mapping
 from cotile_proto.v1 import tile_pb2 as pb
-from cotile_proto.v1.internal_pb2 import Response
+from cotile_proto.v1.internal_pb2 import Admit, Response
 from cotile_proto.v1.service_pb2 import Cancel, Reply
 from cotiled.config.settings import LiveSettings
 from cotiled.logs import log
@@ -21,6 +22,7 @@ from cotiled.tile.memory.sharing import SharedBuffers
 from cotiled.tile.ops.prepared import PreparedRun
 from cotiled.tile.ops.run import RunTask
 from cotiled.tile.scheduling.executor import Executor
+from cotiled.tile.scheduling.loop import Action
 from cotiled.tile.scheduling.queues import Batched, Immediate, InOrder, OutOfOrder, Queue
 from cotiled.tile.scheduling.task import client_error_or_exit
 from cotiled.tile.server.buffer_handler import BufferHandler
@@ -63,8 +65,8 @@ class ClientHandler:
             self.resources, self._submissions, executor, settings, self._parse, self._prepare_run, self._warn
         )
 
-    def serve(self, sock: socket.socket, *, relayed: bool, left: Callable[[], object]) -> None:
-        """Starts reading. A `relayed` client comes through the front, and has no shared memory."""
+    def serve(self, sock: socket.socket, admit: Admit, left: Callable[[], object]) -> None:
+        """Starts reading. A relayed client comes through the front, and has no shared memory."""
 
         def closed(_: Channel) -> None:
             left()
@@ -72,8 +74,9 @@ class ClientHandler:
             self._buffers.cancel_all()
             self.resources.release_all()
 
-        self._relayed = relayed
+        self._relayed = admit.relayed
         self._channel = Channel(sock, self._executor.loop, self._settings.now.max_message, self._handle, closed)
+        self._channel.with_id = admit.protocol >= 2
         self.resources.arenas.notify = self._channel.reply
         parts = self._channel, self.resources, self._submissions, self._executor
         self._buffers, self._commands = BufferHandler(*parts, self._shared), CommandHandler(*parts, self._settings)
@@ -90,6 +93,9 @@ class ClientHandler:
     def notify(self, notice: Reply) -> None:
         self._channel.reply(notice)
 
+    def after_reading(self, action: Action) -> None:
+        self._channel.after_reading(action)
+
     def disconnect(self) -> None:
         self._channel.close()
 
@@ -104,6 +110,8 @@ class ClientHandler:
         name, number = message.request.WhichOneof("operation") or "", message.request.id
         try:
             if (method := self._methods.get(name)) is None:
+                if fd == packets.DROPPED:  # Only the id of a long request has come.
+                    raise OutOfDescriptors.here()
                 raise Unsupported("the worker has no such operation; the daemon may be older than the client")
             method(getattr(message.request, name), message)
         except Exception as error:

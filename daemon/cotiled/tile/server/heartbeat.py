@@ -1,5 +1,6 @@
 """Pushes the tile's statistics to the front. The push is also the sign that the worker is alive."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
@@ -16,8 +17,8 @@ from cotiled.tile.server.channel import Channel
 from cotiled.tile.server.client import ClientResources
 
 _PERIOD = 0.5
-#: How soon the front hears of a change in memory or in what is loaded.
-_SOON = 0.02
+#: How soon the front hears of a change in memory or in what is loaded, if pushing takes at most this share of the time.
+_SOON, _SHARE = 0.02, 0.05
 
 
 class Heartbeat:
@@ -31,7 +32,7 @@ class Heartbeat:
     ) -> None:
         self._front, self._executor, self._allocator = front, executor, allocator
         self._clients, self._models = clients, models
-        self._due_soon = False
+        self._due_soon, self._delay = False, _SOON
         self._memory = allocator.driver.memory_info()
         self._asking = False
         executor.statistics.changed = self._push_soon
@@ -52,12 +53,13 @@ class Heartbeat:
     def _push_soon(self) -> None:
         if not self._due_soon:
             self._due_soon = True
-            self._executor.after_seconds(_SOON, self._push)
+            self._executor.after_seconds(self._delay, self._push)
 
     def _push(self) -> None:
         self._due_soon = False
         if self._front.backlog:
             return
+        began = time.thread_time()
         executor, allocator, response = self._executor, self._allocator, Response()
         statistics, device = response.statistics, response.statistics.device
         tasks = [task for task in executor.unfinished() if task.counters]
@@ -89,3 +91,4 @@ class Heartbeat:
         starts = (each.started for each in executor.running() if each.works[0].watched)
         statistics.longest_seconds = clock() - min(starts, default=clock())
         self._front.send(response.SerializeToString())
+        self._delay = max(_SOON, (time.thread_time() - began) / _SHARE)

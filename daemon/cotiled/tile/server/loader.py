@@ -78,11 +78,6 @@ class Loader:
         """Calls `action`, under the lock, once nothing holds the engine."""
         weakref.finalize(engine, self._releaser.free, partial(self._executor.loop.with_lock, action))
 
-    def unload(self, held: list[object], then: Action) -> None:
-        """Frees what `held` has, and calls `then` when its memory is back."""
-        self._releaser.retire(held.clear)
-        self._executor.retire(lambda: self._releaser.finish(self._executor.retire, then))
-
     def make_room(self, then: Action) -> None:
         """Has the front unload the models that nobody holds. Its `room_made` follows those commands."""
         self._waiting_for_room.append(then)

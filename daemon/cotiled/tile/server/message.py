@@ -18,6 +18,7 @@ class Message:
 
     def __init__(self, data: bytes, fd: int | None, arenas: HandleTable[Bytes], limit: int) -> None:
         self.request, self.fd, self._arenas, self._limit = Request.FromString(data), fd, arenas, limit
+        self._unmapped = fd
         #: The memory that the request's own data takes in the worker.
         self.weight = len(data) if len(data) > packets.LONGEST_PACKET else 0
 
@@ -29,16 +30,20 @@ class Message:
         return self.request.id
 
     def memory(self, number: int) -> Bytes:
-        """The client's arena of that number, or for 0 the request's payload."""
+        """The client's arena of that number, or for 0 the request's payload.
+
+        The payload must first be asked for while the request is handled, since its descriptor is then closed.
+        """
         if number:
             arena = self._arenas[number]
             if not any(arena is used for used in self.arenas_used):
                 self.arenas_used += (arena,)
             return arena
         if self._payload is None:
-            if self.fd is None or not (size := packets.sealed_size(self.fd)):
+            fd, self._unmapped = self._unmapped, None
+            if fd is None or not (size := packets.sealed_size(fd)):
                 raise InvalidArgument("a tensor lies in a payload, and the request came with none")
             codec.check_size("the request's tensors take", size, self._limit + (1 << 20))
-            self._payload = Mapping(self.fd, size, shared=False).array()
+            self._payload = Mapping(fd, size, shared=False).array()
             self.weight += size
         return self._payload

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 from cotile_proto.errors import DependencyFailed, Error, InvalidArgument, Unavailable
@@ -91,7 +90,8 @@ class Submissions:
 
     def hold_for(self, task: Task, earlier: Sequence[Task]) -> None:
         """Makes a task wait for earlier ones, however they end. The caller has given it a blocker for that."""
-        self._executor.after_tasks(earlier, partial(self._executor.unblock, task))
+        resume = self._executor.resumer(task)
+        self._executor.after_tasks(earlier, lambda: resume(None))
         for queue in {other.queue for other in earlier}:
             queue.flush()
 
