@@ -134,7 +134,7 @@ def test_top_in_a_terminal_shows_live_rates_and_quits_on_q(busy):
 
     def shows_requests():
         busy.model.run({"x": np.zeros(1, np.float32)})
-        row = rf"^{re.escape(SHOWN)}\S*\s+{os.getpid()} +ort:cpu +\d+ +[1-9]\d* +\d+% +[\d.]+[um]?s "
+        row = rf"^{re.escape(SHOWN)}\S*\s+{os.getpid()} +\S+ +ort:cpu +(\d+ +)?[1-9]\d* +\d+% "
         return re.search(row, tmux("capture-pane", "-p"), re.MULTILINE)
 
     top = shlex.join([sys.executable, "-m", "cotile", "top", "--interval", "0.3", "--address", busy.address])

@@ -50,3 +50,11 @@ def test_long_names_stay_whole_on_a_screen_that_they_fill():
     shown = frame(report(1, 0), report(2, 0, **crowd), 24, 80)
     assert 22 <= len(shown) <= 24 and max(map(len, shown)) <= 80
     assert "49-" + "a-long-name" * 5 in shown
+
+
+def test_a_narrow_screen_gives_up_other_columns_for_a_clients_job_and_rank():
+    rank = {"name": "train.py", "pid": 1234567, "uid": 0, "job": "12345678", "rank": 1023, "device": "sycl:gpu.11"}
+    before, now = report(1, 0), report(2, 0, clients=[rank])
+    narrow, wide = ([line.split() for line in frame(before, now, width=width)] for width in (80, 120))
+    assert ["train.py", "1234567", "root", "12345678", "1023", "sycl:gpu.11", "0", "0", "0%", "0", "B"] in narrow
+    assert {"MEAN", "FAILED", "QUEUED"} < set(next(words for words in wide if words[:1] == ["CLIENT"]))

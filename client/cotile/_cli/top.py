@@ -128,14 +128,13 @@ def frame(before: Report, now: Report, height: int = terminal.UNLIMITED, width: 
 
 
 def _narrowed(columns: Sequence[str], rows: Sequence[Sequence[object]], width: int) -> list[list[str]]:
-    """Lays a table out without as many of the dispensable columns as it takes for each row to fit in a line."""
+    """Lays a table out in the fewest lines, and leaves out no more of the dispensable columns than that takes."""
+    tables = []
     for count in range(len(_DISPENSABLE) + 1):
         kept = [column not in _DISPENSABLE[:count] for column in columns]
         headings, cells = itertools.compress(columns, kept), (list(itertools.compress(row, kept)) for row in rows)
-        table = Table(list(headings), cells).lay_out(width)
-        if all(len(lines) == 1 for lines in table):
-            break
-    return table
+        tables.append(Table(list(headings), cells).lay_out(width))
+    return min(tables, key=lambda table: sum(map(len, table)))
 
 
 def _fitted(table: list[list[str]], room: int, width: int) -> list[str]:

@@ -21,6 +21,9 @@ def follow(lifecycle: Lifecycle, has_clients: Callable[[], bool]) -> None:
     script = batch_jobs.script_of(os.environ)
     if batch_jobs.is_task(os.environ) or (script and script.pid == os.getpid()):
         return  # The daemon is itself a step or the script, and the batch system ends it.
+    if not (script or any(batch_jobs.tasks_of(os.environ))):
+        log.warning("the job's processes cannot be seen, so the daemon will not end with it", job=job)
+        return
 
     async def watch() -> None:
         await (_ended(script) if script else _steps_ended())
