@@ -142,6 +142,9 @@ def test_no_report_breaks_a_long_name(daemon, tmp_path, monkeypatch):
             (["cache", "list"], [FILE]),
             (["devices"], ["ort:cpu"]),
             (["doctor"], [daemon.address + ",", "ort:cpu"]),
+            (["daemons"], [daemon.address]),
+            (["wait"], [daemon.address]),
+            (["rollback", NAME], [f"'{NAME}'"]),
             (["unload", NAME], [NAME]),
             (["run", NAME], [f"'{NAME}';"]),
         ]:

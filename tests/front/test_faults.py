@@ -145,7 +145,7 @@ def test_a_model_that_keeps_hanging_is_set_aside_and_others_carry_on(start):
             with pytest.raises(cotile.DeviceLost, match=r"submission_timeout \(0.7 s\) while it ran this request"):
                 run.result(120)
         for use in (lambda: one.run(models.count(1)), lambda: remote.load(models.COUNT)):
-            with pytest.raises(cotile.InvalidModel, match=r"set aside.*SIGHUP"):
+            with pytest.raises(cotile.InvalidModel, match=r"set aside.*`cotile reload`"):
                 use()
         innocent.advance()
         assert any("set aside" in warning for warning in daemon.status()["warnings"])

@@ -113,7 +113,7 @@ def test_a_named_model_that_cannot_open_or_has_lost_its_files_shows_until_it_is_
         assert len(client.status()["warnings"]) == 2
         assert watched.command_line("reload").exit_code == 0
         assert "`cotile load FILE --name given`" in watched.shows("model", "'given' have gone")
-        client.unload("given")
+        client.load(models.add(3), name="given")
         assert not client.status()["warnings"]
 
 
