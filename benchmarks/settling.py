@@ -20,7 +20,11 @@ def settle(daemon: Daemon) -> None:
 
 def await_final_entries(daemon: Daemon) -> None:
     """A model's analysis and its final cache entry follow its first answer."""
-    until(lambda: len(daemon.events("finalised")) >= len(daemon.events("compiled")), 300)
+
+    def count(event: str) -> int:
+        return sum(each["targets"] == ["ort:cpu"] for each in daemon.events(event))
+
+    until(lambda: count("finalised") >= count("compiled"), 300)
     settle(daemon)
 
 

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,10 @@ def distilgpt2(rounds: int) -> Iterator[Figure]:
     work = workloads.decoding("distilgpt2", exports.path("distilgpt2"), 20, 200)
     with Daemon() as daemon:
         took = _decoders(daemon, work, rounds)
-    yield _speed("8 distilgpt2 decoders, caches of 20-200, tokens/s / in-process", took, "own", ">= 2.3")
+        yield _speed("8 distilgpt2 decoders, caches of 20-200, tokens/s / in-process", took, "own", ">= 2.3")
+        if find_spec("openvino"):
+            took = _decoders(daemon, work, rounds, device="openvino:cpu")
+            yield _speed("the same on `openvino:cpu`", took, "own", "")
 
 
 def smollm2(rounds: int) -> Iterator[Figure]:
@@ -59,9 +63,9 @@ def minilm(rounds: int) -> Iterator[Figure]:
             yield _speed("the same / in-process", took, "own", ">= 0.95")
 
 
-def _decoders(daemon: Daemon, work: Workload, rounds: int) -> dict[str, list[Round]]:
+def _decoders(daemon: Daemon, work: Workload, rounds: int, **keywords: Any) -> dict[str, list[Round]]:
     with Crowd(len(work.cases)) as crowd:
-        crowd.open("batching", work, "decoding", path=work.path, address=daemon.address, batching=True)
+        crowd.open("batching", work, "decoding", path=work.path, address=daemon.address, batching=True, **keywords)
         crowd.open("own", work, "decoding", through="in_process", path=work.path, threads=1)
         return _compare(daemon, crowd, ["batching", "own"], rounds, _SECONDS)
 

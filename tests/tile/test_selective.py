@@ -82,6 +82,20 @@ def test_steps_of_any_lengths_share_a_run_of_a_variant_that_is_cached_and_copies
         variant.write_bytes(b"damaged")
 
 
+def test_openvino_s_cpu_compiles_two_variants_at_most(daemon):
+    source, feeds = decoder(2), steps((1, 5), (2, 40), (1, 3), (3, 17)) * 2
+
+    def refusals():
+        return [each["size"] for each in daemon.events("no variant for batching") if "a copy" in each["reason"]]
+
+    with daemon.connect("openvino:cpu") as client:
+        model = client.load(source, batching=True)
+        until(lambda: burst(daemon, client, model, source, feeds[:2]) == 2)
+        until(lambda: burst(daemon, client, model, source, feeds[:4]) and status_of(daemon, model)["variants"] == 2)
+        until(lambda: burst(daemon, client, model, source, feeds) and 8 in refusals())
+        assert (status_of(daemon, model)["variants"], status_of(daemon, model)["not_merged"]) == (2, "")
+
+
 def test_a_large_model_s_variant_maps_the_packed_weights_of_its_final_entry(daemon):
     source = models.parse(
         "g (float[1,n,2560] x) => (float[1,n,2560] y) { y = MatMul(x, w) }", w=np.eye(2560, dtype="f")

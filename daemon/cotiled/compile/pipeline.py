@@ -12,6 +12,7 @@ from cotile_proto.v1.internal_pb2 import BuildProgram, CompileModel, Staged
 from cotile_proto.v1.model_pb2 import CompileOptions, Device, Record, Signature
 from cotiled.compile import package
 from cotiled.compile.analysis import annotation
+from cotiled.compile.batching.job import stage_variant
 from cotiled.compile.kernels.build import build_program
 from cotiled.compile.onnx import sizes, validation
 from cotiled.config.settings import Settings
@@ -40,6 +41,8 @@ def compile_model(command: CompileModel, settings: Settings, progress: Callable[
     else:
         progress("reading the model")
         units = [job.read(source, str(index)) for index, source in enumerate(command.sources)]
+        if command.batch:
+            units = [stage_variant(units[0], command.batch, job.scratch / "variant")]
         if len(command.targets) == 1:
             record = job.for_target(units, command.targets[0], output)
         else:

@@ -36,6 +36,8 @@ class DriverSpec:
     tunes: Callable[[CompileOptions], bool] = lambda _: False
     #: Whether it compiles models to SPIR-V, so that the result depends on the generator and on `lts`.
     generates_spirv: bool = False
+    #: Whether the device gains by variants for selective batching that are compiled like models, weights and all.
+    compiles_variants: Callable[[Device], bool] = lambda _: False
     #: Whether the device computes 64-bit integers in 32 bits.
     narrows_integers: Callable[[Device], bool] = lambda _: False
     #: Whether a seed gives the device's random operators the sequences that they have in onnxruntime.

@@ -108,7 +108,7 @@ class Service:
         self._store.space.folders.append(self._cache.blob_dir)
         self._store.space.unload_idle = partial(_from_thread, asyncio.get_running_loop(), instances.unload_all_idle)
         self._placement = placement = Placement(settings, devices, instances)
-        placement.supply_variant = Variants(instances, self._cache, jobs).supply
+        placement.supply_variant = Variants(instances, compiler, jobs).supply
         jobs.borrow = placement.lent_to_job
         loader = HandleLoader(instances, Analyses(sources, jobs))
         self._registry = registry = Registry(settings, sources, loader, placement)

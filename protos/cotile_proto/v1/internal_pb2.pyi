@@ -746,12 +746,15 @@ class CompileModel(_message.Message):
     OUTPUT_FIELD_NUMBER: _builtins.int
     SHIP_FIELD_NUMBER: _builtins.int
     THOROUGH_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
     output: _builtins.str
     """An empty folder for the result."""
     ship: _builtins.bool
     """The result goes to the user, not to a worker on this host."""
     thorough: _builtins.bool
     """It replaces an entry, and so may not be provisional."""
+    batch: _builtins.int
+    """If not 0, it compiles the variant that serves so many requests in one run."""
     @_builtins.property
     def sources(self) -> _containers.RepeatedCompositeFieldContainer[Global___Staged]: ...
     @_builtins.property
@@ -767,10 +770,11 @@ class CompileModel(_message.Message):
         output: _builtins.str = ...,
         ship: _builtins.bool = ...,
         thorough: _builtins.bool = ...,
+        batch: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "output", b"output", "ship", b"ship", "sources", b"sources", "targets", b"targets", "thorough", b"thorough"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "options", b"options", "output", b"output", "ship", b"ship", "sources", b"sources", "targets", b"targets", "thorough", b"thorough"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,6 +2,9 @@
 
 #: The numbers of requests that variants are made for.
 SIZES = (2, 4, 8)
+#: Raise it when the rewrite changes what it writes.
+VERSION = 5
+CANNOT_SHARE = "a variant of it could not share its weights on this device"
 
 
 def batched_name(name: str, request: int) -> str:

@@ -2,4 +2,8 @@
 
 from cotiled.drivers.spec import DriverSpec, Extra
 
-SPEC = DriverSpec(extras={"openvino": Extra("openvino", "openvino")}, narrows_integers=lambda _: True)
+SPEC = DriverSpec(
+    extras={"openvino": Extra("openvino", "openvino")},
+    narrows_integers=lambda _: True,
+    compiles_variants=lambda device: device.type == "cpu",
+)

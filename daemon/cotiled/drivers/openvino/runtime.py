@@ -46,7 +46,7 @@ class OpenVinoDriver(Driver):
             chosen = {} if device.type == "npu" else library.properties(device, record.options, record.precision)
             if device.type == "cpu":
                 # A stream runs one request at a time, on its share of the threads.
-                chosen["NUM_STREAMS"] = str(self.slots) if contended else "1"
+                chosen["NUM_STREAMS"] = str(self.slots) if contended or record.batch.contended else "1"
                 chosen["INFERENCE_NUM_THREADS"] = str(self.slots)
                 chosen["ENABLE_CPU_PINNING"] = "NO"
             try:
@@ -61,7 +61,8 @@ class OpenVinoDriver(Driver):
 
     def _engine(self, open_model: Callable[[bool], Any], record: Record) -> Engine:
         transfers = None if self.device.type == "cpu" else self.transfers
-        return OpenVinoEngine(open_model, record, transfers, has_streams=self.slots_are_cores)
+        has_streams = self.slots_are_cores and not record.HasField("batch")  # A variant is loaded for one way to run.
+        return OpenVinoEngine(open_model, record, transfers, has_streams=has_streams)
 
 
 class _GpuDriver(OpenVinoDriver):

@@ -14,6 +14,7 @@ from cotile_proto.v1.service_pb2 import CompileRequest
 from cotile_proto.v1.status_pb2 import Totals
 from cotiled import drivers
 from cotiled.config.settings import LiveSettings, Settings
+from cotiled.drivers.common import variants
 from cotiled.front.models.links import share_weights
 from cotiled.front.models.results import Results
 from cotiled.front.models.sources import Sources, files_of, key_of
@@ -36,6 +37,8 @@ class Recipe(NamedTuple):
     options: CompileOptions
     program: bool = False
     ship: bool = False
+    #: If not 0, the entry is the model's variant for so many requests.
+    batch: int = 0
 
     def key(self, settings: Settings) -> str:
         options = CompileOptions()
@@ -49,6 +52,7 @@ class Recipe(NamedTuple):
             [(key_of(unit.source), sorted(unit.dims.items()), self.ship and unit.source.label) for unit in self.units],
             [(device.target, sorted(device.runtime.items())) for device in self.targets],
             spirv and (_SPIRV_VERSION, settings.spirv_generator, settings.lts),
+            *([variants.VERSION, self.batch] if self.batch else ()),
         )
         return blobs.of_bytes(repr(facts).encode()).digest
 
@@ -123,7 +127,7 @@ class Compiler:
                 else:
                     compile_model = CompileModel(sources=staged, targets=recipe.targets, options=recipe.options)
                     compile_model.output, compile_model.ship = output, recipe.ship
-                    compile_model.thorough = rebuilt or background
+                    compile_model.thorough, compile_model.batch = rebuilt or background, recipe.batch
                     command = Command(compile=compile_model, background=background and not urgent)
                 progress("compiling")
                 record = (await self._jobs.run(owner, command, progress)).record
