@@ -91,11 +91,11 @@ class OrtDriver(Driver):
             plain = OrtEngine(lambda contended: only or open_session(contended), self._arena, stateful=stateful)
             engine: Engine = plain if sessions.on_cpu else self.device_engine(plain, sessions)
             if sessions.flushes_denormals:
-                engine = _GuardedEngine(engine, denormals.flushed)
+                engine = _ScopedEngine(engine, denormals.flushed)
             if record.random.dropout and sessions.on_cpu:
-                engine = _GuardedEngine(engine, own_seed.dropping)
+                engine = _ScopedEngine(engine, own_seed.dropping)
             if profiler:
-                engine = _GuardedEngine(engine, profiler.counting)
+                engine = _ScopedEngine(engine, profiler.counting)
             if self.provider.loads_only_in_worker and not record.placement:
                 engine.report = Record()
                 placement.report(engine.report, placement.of_session(plain.session(False)), sessions)
@@ -118,29 +118,29 @@ class OrtDriver(Driver):
             return False
 
 
-class _GuardedEngine(Engine):
-    """An engine that makes each run inside a context."""
+class _ScopedEngine(Engine):
+    """An engine that makes each run inside a context manager."""
 
-    def __init__(self, engine: Engine, guard: Callable[[], AbstractContextManager[object]]) -> None:
-        self._held, self.guard, self.report = [engine], guard, engine.report
+    def __init__(self, engine: Engine, scope: Callable[[], AbstractContextManager[object]]) -> None:
+        self._held, self.scope, self.report = [engine], scope, engine.report
 
     def prepare(self, inputs: Mapping[str, Value], outputs: Mapping[str, Target]) -> Call:
-        return _GuardedCall(self._held[0].prepare(inputs, outputs), self)
+        return _ScopedCall(self._held[0].prepare(inputs, outputs), self)
 
 
-class _GuardedCall(Call):
-    def __init__(self, call: Call, engine: _GuardedEngine) -> None:
+class _ScopedCall(Call):
+    def __init__(self, call: Call, engine: _ScopedEngine) -> None:
         self.held, self._engine = [call], engine
 
     def run(self, contended: bool) -> list[Value]:
-        with self._engine.guard():
+        with self._engine.scope():
             return self.held[0].run(contended)
 
     def stop(self) -> None:
         self.held[0].stop()
 
 
-class _ExclusiveEngine(_GuardedEngine):
+class _ExclusiveEngine(_ScopedEngine):
     """Loads, runs and frees only while it holds the device's lock."""
 
     def __init__(self, load: Callable[[], Engine], lock: threading.RLock) -> None:
@@ -150,7 +150,7 @@ class _ExclusiveEngine(_GuardedEngine):
         weakref.finalize(self, _drop, self._held, lock)
 
     def prepare(self, inputs: Mapping[str, Value], outputs: Mapping[str, Target]) -> Call:
-        call = _GuardedCall(self._held[0].prepare(inputs, outputs), self)
+        call = _ScopedCall(self._held[0].prepare(inputs, outputs), self)
         weakref.finalize(call, _drop, call.held, self._lock)
         return call
 
