@@ -36,7 +36,7 @@ def outcome(case, client):
         with client.load(case.model.SerializeToString()) as model:
             right = conformance._passes(case, lambda feeds: list(model.run(feeds).values()))
     except (cotile.Unsupported, cotile.CompileError) as error:
-        return "refused", str(error)
+        return "wrong" if "the compile process" in str(error) else "refused", str(error)  # A crash is no refusal.
     except cotile.Error as error:
         return "wrong", repr(error)
     return ("right", "") if right else ("wrong", "another answer")

@@ -1,9 +1,11 @@
 """`cotile compile` for sycl devices, and the checks between a shipped graph and its first answer."""
 
+import numpy as np
 import pytest
 
 import cotile
 from cotiled.drivers.sycl import graph
+from cotiled.drivers.sycl.verification import agrees
 from tests.sycl_models.support import NET, assert_right, generator_of, rows
 from tests.tile.rigs import needs
 
@@ -28,3 +30,9 @@ def test_a_graph_that_computes_wrongly_is_not_served(client, shipped):
     graph.write(shipped / "model.graph", stored)
     with pytest.raises(cotile.Unsupported, match=r"does not give onnxruntime's answer .* output 'y' differs in \d+ of"):
         client.load(shipped / "model.onnx")
+
+
+@pytest.mark.parametrize("mask", [-np.inf, np.finfo(np.float32).min, -1e9])
+def test_a_mask_in_an_output_hides_no_error_beside_it(mask):
+    right = np.array([mask, mask, 1, 2], np.float32)
+    assert agrees(right + np.float32([0, 0, 1e-4, 0.1]), right, 1e-3).tolist() == [True, True, True, False]

@@ -7,6 +7,8 @@ from cotiled.drivers.base import Engine
 from cotiled.drivers.memory import Array
 from cotiled.drivers.sycl.graph import Stored
 
+_MASK = -1e4
+
 
 def verify(engine: Engine, stored: Stored, device: str) -> None:
     for sample in stored.samples:
@@ -30,8 +32,9 @@ def agrees(result: Array, right: Array, tolerance: float) -> Array:
     if right.dtype.kind != "f":
         return np.asarray(result == right)
     result, right = result.astype(np.float64), right.astype(np.float64)
-    # A mask's huge numbers would hide every error.
-    sizes = np.abs(right[np.abs(right) < 1e30])
+    # A mask's huge numbers would hide every error. They absorb what is added to them, and so are all the least.
+    finite = right[np.abs(right) < 1e30]
+    sizes = np.abs(finite[finite > min(finite.min(initial=0), _MASK)])
     scale = sizes.mean() if sizes.size else 0.0
     return np.asarray(np.isclose(result, right, tolerance, tolerance * max(scale, 1e-6), equal_nan=True))
 
