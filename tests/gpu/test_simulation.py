@@ -5,6 +5,8 @@ import pytest
 
 import cotile
 from tests import stencil
+from tests.daemon import until
+from tests.gpu.daemon import GpuDaemon
 from tests.gpu.standins import LevelZero, OpenVino, WebGpu
 from tests.tile import test_kernel_arguments as arguments
 from tests.tile import test_transfers as transfers
@@ -48,6 +50,22 @@ def test_a_column_moves_only_its_own_bytes(daemon_on):
         np.testing.assert_array_equal(field[::-1, 7].read(), column[::-1])
         moved = daemon.gpu.counters(before)
         assert (moved["bytes_to_device"], moved["bytes_from_device"]) == (column.nbytes, column.nbytes)
+
+
+@pytest.mark.parametrize("adapter", ["v1", "v2"])
+def test_a_closed_program_leaves_the_device(adapter):
+    with (
+        GpuDaemon(LevelZero(adapter), "--lts", "--model-idle", "0", stand_in=True) as daemon,
+        daemon.connect() as client,
+    ):
+        out, queue = client.alloc(1, "int32"), client.queue()
+        for number in (1, 2):
+            program = client.build(f"kernel void k(global int *a) {{ *a = {number}; }} kernel void unused() {{}}")
+            queue.launch(program["k"], 1, [out])
+            program.close()
+            assert out.read() == number
+            until(lambda number=number: daemon.gpu.modules_destroyed >= number, 15)
+        assert (daemon.gpu.modules_destroyed, daemon.gpu.kernels_destroyed) == (2, 4)
 
 
 def test_a_failed_build_has_the_drivers_log(client):

@@ -8,9 +8,11 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 
 from cotile_proto.errors import CompileError, DeviceLost, InvalidArgument, RunFailed
+from cotiled import host
 from cotiled.drivers.base import LocalMemory, Series
 from cotiled.drivers.memory import TensorRef
 from tests import kernels
@@ -176,3 +178,14 @@ def test_a_free_under_running_work_is_harmful_unless_it_drains_first(mode):
     ended = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True, check=False)
     harmed = ended.returncode < 0 or ended.stdout == "corrupted\n"
     assert (harmed, ended.returncode == 0) == (mode == "no-drain", mode == "drain"), ended.stderr
+
+
+def test_a_dropped_program_gives_its_memory_back(driver):
+    from cotiled.drivers.sycl import modules, strided
+
+    module, sizes = Path(strided.__file__).with_suffix(".spv").read_bytes(), []
+    for _ in range(6):
+        assert modules.build(driver._context, module, ["copy", "fill"])
+        host.trim_heap()
+        sizes.append(psutil.Process().memory_info().rss)
+    assert sizes[-1] - sizes[1] < 4 << 20  # Each would keep nearly 3 MiB.

@@ -221,6 +221,16 @@ ze_result_t zeKernelCreate(ze_module_handle_t module, const ze_kernel_desc_t *ab
     return create_kernel(*kernel, module, about->pKernelName) ? ZE_RESULT_SUCCESS : ZE_RESULT_ERROR_UNKNOWN;
 }
 
+ze_result_t zeModuleDestroy(ze_module_handle_t module) {
+    state->modules_destroyed++;
+    return REAL(zeModuleDestroy)(module);
+}
+
+ze_result_t zeKernelDestroy(ze_kernel_handle_t kernel) {
+    state->kernels_destroyed++;
+    return REAL(zeKernelDestroy)(kernel);
+}
+
 ze_result_t zeKernelSetArgumentValue(ze_kernel_handle_t kernel, uint32_t index, size_t size, const void *value) {
     TRY(REAL(zeKernelSetArgumentValue)(kernel, index, size, value));
     set_argument(kernel, index, size, value);

@@ -9,7 +9,7 @@
 
 struct state {
     _Atomic uint64_t copies_to_device, bytes_to_device, copies_from_device, bytes_from_device;
-    _Atomic uint64_t launches, host_arguments, allocations, frees, contexts;
+    _Atomic uint64_t launches, host_arguments, allocations, frees, contexts, modules_destroyed, kernels_destroyed;
     _Atomic uint64_t max_allocation, capacity, reported_memory;
     _Atomic uint64_t losses, lose_at_launch, broken, silent_loss, bfloat16_as_half;
 };

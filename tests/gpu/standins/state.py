@@ -16,6 +16,9 @@ COUNTERS = (
     "allocations",
     "frees",
     "contexts",
+    # On Level Zero only.
+    "modules_destroyed",
+    "kernels_destroyed",
 )
 #: Each is off at 0.
 SWITCHES = (

@@ -5,7 +5,7 @@ import struct
 import numpy as np
 
 from cotile_proto.errors import Unsupported
-from cotiled.drivers.sycl import commands, native
+from cotiled.drivers.sycl import commands, modules
 from cotiled.drivers.sycl.context import Context
 from cotiled.drivers.sycl.memory import DeviceMemory
 from cotiled.drivers.sycl.program import SyclLaunch
@@ -73,15 +73,14 @@ def check(context: Context, module: bytes) -> None:
 
 def _widened(context: Context, bits: int) -> float | None:
     """None if the device cannot build the probe."""
-    probe, cell = _probe_module(), np.array([bits], np.uint32).view(np.uint8)
-    bundle = native.build(context.sycl.addressof_ref(), context.device.addressof_ref(), probe, len(probe), b"")
-    if not bundle or not (kernel := native.get_kernel(bundle, b"widen")):
+    cell = np.array([bits], np.uint32).view(np.uint8)
+    if not (kernels := modules.build(context, _probe_module(), ["widen"])):
         context.check()
         return None
     memory = DeviceMemory(context, cell.size)
     try:
         memory.write(0, cell)
-        launch = SyclLaunch("widen", kernel, (1,), (), [memory, memory])
+        launch = SyclLaunch("widen", kernels["widen"], (1,), (), [memory, memory])
         context.finish(commands.submit(context, context.transfers, launch, ()))
         memory.read(0, cell)
     finally:

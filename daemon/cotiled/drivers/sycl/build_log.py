@@ -12,8 +12,6 @@ _LONGEST = 4000
 _CL_PROGRAM_BUILD_LOG = 0x1183
 _ZE_STRUCTURE_TYPE_MODULE_DESC = 0x1B
 _ZE_RESULTS = {0x70000003: "out of device memory, as for a kernel with too much local memory"}
-# sycl::context::getNative() and sycl::device::getNative(), which dpctl's library links to.
-_NATIVE_HANDLES = "_ZNK4sycl3_V17context9getNativeEv", "_ZNK4sycl3_V16device9getNativeEv"
 
 
 class _ModuleDescription(ctypes.Structure):
@@ -31,12 +29,9 @@ class _ModuleDescription(ctypes.Structure):
 def build_log(context: Context, module: bytes, options: bytes) -> str:
     """The log, or nothing where the runtime has no way to it."""
     with suppress(OSError, AttributeError):
-        handles = [
-            c_void_p(ctypes.CFUNCTYPE(c_void_p, c_void_p)((symbol, native.LIBRARY))(owner.addressof_ref()))
-            for symbol, owner in zip(_NATIVE_HANDLES, (context.sycl, context.device), strict=True)
-        ]
+        handles = native.handle_of_context(context.sycl), native.handle_of_device(context.device)
         ask = _from_level_zero if context.device.backend.name == "level_zero" else _from_opencl
-        log = ask(handles[0], handles[1], module, options).decode(errors="replace")
+        log = ask(*handles, module, options).decode(errors="replace")
         return printable(log.strip()[:_LONGEST], keep="\n\t")
     return ""
 

@@ -15,7 +15,6 @@ import dpctl
 _PATH = str(Path(dpctl.__file__).with_name("libDPCTLSyclInterface.so"))
 # To give up the GIL for a call of a few microseconds costs far more than the call, once threads contend.
 _BRIEF, _BLOCKING = ctypes.PyDLL(_PATH), ctypes.CDLL(_PATH)
-LIBRARY = _BLOCKING
 
 # From DPCTLKernelArgType. A scalar is passed as the unsigned integer of its width in bytes.
 SCALAR_ARGUMENTS = {1: 1, 2: 3, 4: 5, 8: 7}
@@ -54,6 +53,8 @@ class Bundle(_Owned):
 
 class Kernel(_Owned):
     _delete = _function(_BLOCKING, "Kernel_Delete", None)
+    #: What destroys the driver's own objects, after the last kernel of a module.
+    owner: object = None
 
 
 class WorkGroupMemory(_Owned):
@@ -82,6 +83,28 @@ submit_copy = _function(_BRIEF, "Queue_MemcpyWithEvents", Event)
 submit_barrier = _function(_BRIEF, "Queue_SubmitBarrierForEvents", Event)
 wait = _function(_BLOCKING, "Event_Wait", None)
 status = _function(_BRIEF, "Event_GetCommandExecutionStatus", c_int)
+
+
+def _method(symbol: str, this: Any) -> c_void_p:
+    """Calls a C++ method of the SYCL runtime, which dpctl's library links to."""
+    return c_void_p(ctypes.CFUNCTYPE(c_void_p, c_void_p)((f"_ZNK4sycl3_V1{symbol}Ev", _BLOCKING))(this))
+
+
+def handle_of_context(context: dpctl.SyclContext) -> c_void_p:
+    """OpenCL's or Level Zero's own handle."""
+    return _method("7context9getNative", context.addressof_ref())
+
+
+def handle_of_device(device: dpctl.SyclDevice) -> c_void_p:
+    return _method("6device9getNative", device.addressof_ref())
+
+
+def handle_of_kernel(kernel: Kernel) -> c_void_p:
+    return _method("6kernel9getNative", kernel)
+
+
+def handle_of_module(bundle: Bundle) -> c_void_p:
+    return _method("6detail18device_image_plain9getNative", _method("6detail19kernel_bundle_plain5begin", bundle))
 
 
 def timestamps(*, may_wait: bool) -> list[Any]:

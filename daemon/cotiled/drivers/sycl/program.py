@@ -12,7 +12,7 @@ from cotile_proto.v1.model_pb2 import Record
 from cotiled.drivers.base import KernelArgument, LocalMemory, Operation, Program
 from cotiled.drivers.memory import Memory, TensorRef
 from cotiled.drivers.spec import CANNOT_BUILD
-from cotiled.drivers.sycl import native
+from cotiled.drivers.sycl import modules, native
 from cotiled.drivers.sycl.build_log import build_log
 from cotiled.drivers.sycl.commands import Command, Deferred
 from cotiled.drivers.sycl.context import Context
@@ -75,13 +75,8 @@ class SyclProgram(Program):
         self._most_local_bytes: int = device.local_mem_size
 
     def _build(self, module: bytes) -> dict[str, native.Kernel]:
-        """The kernels, each of which keeps the built module alive."""
         context, options = self._context, self._options
-        bundle = native.build(
-            context.sycl.addressof_ref(), context.device.addressof_ref(), module, len(module), options
-        )
-        kernels = {name: native.get_kernel(bundle, name.encode()) for name in (self._names if bundle else ())}
-        if not bundle or not all(kernels.values()):
+        if (kernels := modules.build(context, module, self._names, options)) is None:
             context.check()
             log = build_log(context, module, options)
             raise CompileError(

@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from cotile_proto.errors import Cancelled, DeviceLost, InvalidArgument
-from cotiled.drivers.base import Call, Driver, Engine, Program, Target, Value
+from cotiled.drivers.base import Call, Driver, Engine, Operation, Program, Target, Value
 from cotiled.tile.memory.releaser import Releaser
 from cotiled.tile.scheduling.loop import unlocked
 from cotiled.tile.scheduling.task import DeviceFull
@@ -23,7 +23,7 @@ class Guard:
 
     @unlocked
     def wrap(self, loaded: Engine | Program) -> Engine | Program:
-        return _Engine(loaded, self) if isinstance(loaded, Engine) else loaded
+        return _Engine(loaded, self) if isinstance(loaded, Engine) else _Program(loaded, self)
 
     @unlocked
     def hold(self, wrapper: object, thing: T) -> list[T]:
@@ -48,6 +48,14 @@ class Guard:
             if self.on_accelerator and isinstance(error, MemoryError):
                 raise DeviceFull.of(name, what) from None
             raise
+
+
+class _Program(Program):
+    def __init__(self, program: Program, guard: Guard) -> None:
+        self._held = guard.hold(self, program)
+
+    def prepare(self, *launch: Any, **named: Any) -> Operation:
+        return self._held[0].prepare(*launch, **named)
 
 
 class _Engine(Engine):
