@@ -7,7 +7,7 @@ import mmap
 import os
 import socket
 from contextlib import nullcontext, suppress
-from functools import cache
+from functools import cache, partial
 from io import FileIO
 
 from cotile_proto.errors import DeviceLost, Error, from_failure
@@ -16,7 +16,7 @@ from cotile_proto.v1.service_pb2 import Cancel, Reply, Request
 from cotile_proto.v1.tile_pb2 import MapArena, OpenLane, UnmapArena
 from cotiled.config.settings import Settings
 from cotiled.front.kserve import copying
-from cotiled.front.kserve.lane import Arena, Lane, input_bytes, suits_a_lane
+from cotiled.front.kserve.lane import Arena, Lane, suits_a_lane
 from cotiled.front.kserve.tensors import Answer, Inference, TooLarge
 from cotiled.front.server.relay import LOST, Relay
 from cotiled.front.tasks import spawn
@@ -46,18 +46,22 @@ def _check(reply: Reply) -> None:
 async def _collect(reply: Reply, payload: int | None, lane: Lane | None, limit: int) -> Answer:
     """Copies a reply's outputs from wherever they lie."""
     _check(reply)
-
-    def from_payload(offset: int, size: int) -> bytes:
-        assert payload is not None
-        return os.pread(payload, size, offset)
-
     copier, total, raw = copying.Copier(), 0, []
     for value in reply.outputs.values:
-        region, inline = value.tensor.region, value.tensor.raw
-        TooLarge.check("the outputs take", total := total + region.size + len(inline), limit)
-        read = lane.read if lane and region.arena else from_payload
-        raw.append(await copier.read(read, region.offset, region.size) if region.size else [inline])
+        region = (tensor := value.tensor).region
+        total += (size := region.size) or len(tensor.raw)
+        TooLarge.check("the outputs take", total, limit)
+        read = lane.read if lane and region.arena else partial(_read_file, payload)
+        if total > copying.STEP and size:
+            raw.append(await copier.read(read, region.offset, size))
+        else:
+            raw.append([read(region.offset, size) if size else tensor.raw])
     return Answer(reply, raw)
+
+
+def _read_file(fd: int | None, offset: int, size: int) -> bytes:
+    assert fd is not None
+    return os.pread(fd, size, offset)
 
 
 class WorkerConnection:
@@ -84,7 +88,7 @@ class WorkerConnection:
     async def run(self, inference: Inference) -> Answer:
         """Waits for a credit, and runs. Cancelling this cancels the run."""
         await self._credits.acquire()
-        if self.open and suits_a_lane(inference) and self._make_room(input_bytes(inference)):
+        if self.open and suits_a_lane(inference) and self._make_room(inference.room):
             while self._idle and len(self._idle[-1].arena.memory) < self._arena_size:
                 self._discard(self._idle.pop())
             if self._idle:
@@ -126,7 +130,7 @@ class WorkerConnection:
             self._credits.release()
         try:
             if payload is not None:  # Some outputs did not fit, or are strings.
-                self._make_room(input_bytes(inference) + reply.ByteSize() + os.fstat(payload).st_size)
+                self._make_room(inference.room + reply.ByteSize() + os.fstat(payload).st_size)
             return await _collect(reply, payload, lane, self._max_message)
         finally:
             self._keep(lane)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from time import perf_counter
 from typing import Any
 
@@ -83,13 +83,9 @@ class InferenceService:
     def _admit(self, context: Context) -> Sender:
         identity = self._auth.identify(context)[0]
         self._adapter.check_open()
-        kind, _, address = context.peer().partition(":")
-        host = "local" if kind == "unix" else address.rpartition(":")[0].removeprefix("%5B").removesuffix("%5D")
-        return Sender(identity, host)
+        return Sender(identity, _host(context.peer()))
 
-    async def _decode(self, sender: Sender, message: bytes) -> InferRequest:
-        if request := protobuf.read_within(DECODED_IN_PLACE, message):
-            return request
+    async def _converted(self, sender: Sender, message: bytes) -> InferRequest:
         with self._adapter.charge(sender) as charge:
             charge.add(len(message))
             return await self._adapter.converters.read(sender, Convert(kind=Convert.PROTOBUF_REQUEST), message)
@@ -98,7 +94,8 @@ class InferenceService:
         try:
             arrived, sender = perf_counter(), self._admit(context)
             with self._adapter.working():
-                return await self._adapter.infer(sender, await self._decode(sender, message), arrived, _encode)
+                request = protobuf.read_within(DECODED_IN_PLACE, message) or await self._converted(sender, message)
+                return await self._adapter.infer(sender, request, arrived, _encode)
         except Exception as error:
             await abort(context, noted(error))
 
@@ -140,7 +137,8 @@ class InferenceService:
         arrived, head = perf_counter(), ModelInferRequest()
         try:
             with self._adapter.working():
-                head = (request := await self._decode(sender, message)).head
+                request = protobuf.read_within(DECODED_IN_PLACE, message) or await self._converted(sender, message)
+                head = request.head
                 return await self._adapter.infer(sender, request, arrived, _encode_for_stream)
         except Exception as error:
             answer = ModelStreamInferResponse(error_message=to_failure(noted(error)).message)
@@ -149,14 +147,20 @@ class InferenceService:
             return answer.SerializeToString()
 
 
-async def _encode(response: InferResponse) -> bytes:
-    return await _joined(protobuf.write(response.head, protobuf.RAW_OUTPUTS, response.raw))
+@lru_cache(maxsize=256)
+def _host(peer: str) -> str:
+    kind, _, address = peer.partition(":")
+    return "local" if kind == "unix" else address.rpartition(":")[0].removeprefix("%5B").removesuffix("%5D")
 
 
-async def _encode_for_stream(response: InferResponse) -> bytes:
+def _encode(response: InferResponse) -> Awaitable[bytes]:
+    return _joined(protobuf.write(response.head, protobuf.RAW_OUTPUTS, response.raw))
+
+
+def _encode_for_stream(response: InferResponse) -> Awaitable[bytes]:
     response.head.parameters[_FINAL].bool_param = True
     inner = protobuf.write(response.head, protobuf.RAW_OUTPUTS, response.raw)
-    return await _joined(protobuf.field(ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER, inner))
+    return _joined(protobuf.field(ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER, inner))
 
 
 async def _joined(pieces: Pieces) -> bytes:

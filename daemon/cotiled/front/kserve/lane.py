@@ -24,11 +24,6 @@ class Arena(NamedTuple):
     memory: mmap.mmap
 
 
-def input_bytes(inference: Inference) -> int:
-    """The most that the inputs take in an arena."""
-    return inference.size + packets.ALIGNMENT * (len(inference.request.run.inputs) + 1)
-
-
 def suits_a_lane(inference: Inference) -> bool:
     """Whether the message fits in one packet, with a region for each input."""
     request = inference.request
@@ -58,7 +53,7 @@ class Lane:
         answer, self._reply = self._reply, None
         if not answer:
             raise DeviceLost(LOST)
-        self.peak = max(self.peak, input_bytes(inference))
+        self.peak = max(self.peak, inference.room)
         return Reply.FromString(answer[0]), answer[1]
 
     def read(self, offset: int, size: int) -> bytes:

@@ -73,6 +73,8 @@ class Inference(NamedTuple):
     #: The payload, as bytes at their offsets, and the size of all the inputs.
     parts: list[tuple[int, Data]]
     size: int
+    #: The most that they take in an arena.
+    room: int
 
 
 class Answer(NamedTuple):
@@ -106,7 +108,7 @@ def to_inference(request: InferRequest) -> Inference:
     run = (message := Request()).run
     parts: list[tuple[int, Data]] = []
     inline = end = 0
-    for given, data in zip(head.inputs, contents(request), strict=True):
+    for given, data in zip(head.inputs, raw := contents(request), strict=True):
         tensor = run.inputs.add(name=given.name).tensor
         tensor.dtype = datatype_of(given).number
         tensor.shape.extend(given.shape)
@@ -121,7 +123,7 @@ def to_inference(request: InferRequest) -> Inference:
         run.outputs.append(wanted.name)
     if priority := whole_number(head, "priority"):
         run.submission.priority = HIGH if priority == 1 else LOW if priority > 2 else NORMAL
-    return Inference(message, parts, inline + end)
+    return Inference(message, parts, inline + end, inline + end + packets.ALIGNMENT * (len(raw) + 1))
 
 
 def check_parameters(head: ModelInferRequest) -> None:
