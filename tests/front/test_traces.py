@@ -191,6 +191,7 @@ def test_a_run_that_is_seldom_slow_is_logged_once_and_counted_under_its_name(wat
         runs = [request for request in requests if request["name"] == "run count"]
         slow = [event for event in watched.events("a request was slow")[before:] if event["kind"] == "run"]
         assert len(runs) == 31 and len(slow) == sum(run["dur"] > 30_000 for run in runs) >= 1
+        assert slow[-1]["model"] == "count"
         assert slow[-1]["running_ms"] == pytest.approx(runs[-1]["args"]["running_ms"], abs=0.01)
         until(lambda: metrics(watched).get(("cotile_model_latency_seconds_count", "count", "ort:cpu"), 0) >= 31)
         now = metrics(watched)

@@ -142,8 +142,9 @@ def _events(trace: Trace, origin: float) -> Iterator[Event]:
     for number, requests in sorted(by_client.items()):
         title = names.client(number)
         if client := names.clients.get(number):
-            facts = (f"{name} {getattr(client, name)}" for name in ("pid", "uid") if client.HasField(name))
-            title += f" ({', '.join([*facts, client.transport])})"
+            facts = (f"{name} {getattr(client, name)}" for name in ("pid", "uid", "rank") if client.HasField(name))
+            job = [f"job {client.job}"] if client.job else []
+            title += f" ({', '.join([*facts, *job, client.transport])})"
         yield from events.process(title, {"requests": requests})
 
 

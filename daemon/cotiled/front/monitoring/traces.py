@@ -73,7 +73,7 @@ class _Recording:
         if self.sees(client.identity.user) and len(self.clients) < _MOST_SPANS:
             pid, uid = client.identity.pid, client.identity.uid
             self.clients[client.id] = ClientStatus(
-                id=client.id, pid=pid, uid=uid, name=client.name, transport=client.transport
+                id=client.id, pid=pid, uid=uid, name=client.name, transport=client.transport, job=client.job, rank=client.rank
             )
 
 
@@ -178,10 +178,15 @@ class Tracer:
         for recording in self._recordings if response.HasField("spans") else ():
             recording.add(worker.device.name, response.spans)
 
+    def _name_of(self, model: int) -> str:
+        """A model's name if it has one, or else its label."""
+        names = (name for name, named in self._reporter.registry.all.items() if named.instance.id == model)
+        labels = (each.source.label for each in self._instances.all.values() if each.id == model)
+        return next(names, "") or next(labels, "")
+
     def _log(self, worker: Worker, slow: SlowRequest) -> None:
         span, seconds = slow.span, slow.seconds
         client = self._client(span.client)
-        instance = next((each for each in self._instances.all.values() if each.id == span.model), None)
         waits = {why: seconds[kind] for kind, why in _WAITS.items() if seconds[kind]}
         times = {
             "total_ms": sum(seconds),
@@ -193,12 +198,14 @@ class Tracer:
             "client_name": client and client.name,
             "client_pid": client and client.identity.pid,
             "user": client and client.identity.user,
-            "model": instance and instance.source.label,
+            "job": client and client.job,
+            "rank": client and client.rank,
+            "model": self._name_of(span.model),
             "kernels": list(span.kernels),
             "waited_for": max(waits, key=waits.__getitem__, default=""),
             "batched_with": list(slow.batched_with),
             "error": span.error,
-            "not_logged": slow.skipped,
+            "not_logged": slow.skipped or None,
         }
         log.warning(
             "a request was slow",
@@ -206,5 +213,5 @@ class Tracer:
             device=worker.device.name,
             client=span.client,
             **{name: round(value * 1000, 3) for name, value in times.items()},
-            **{name: value for name, value in details.items() if value},
+            **{name: value for name, value in details.items() if value not in (None, "", [])},
         )
