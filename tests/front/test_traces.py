@@ -23,7 +23,9 @@ from cotile_proto.v1 import inference_pb2
 from cotile_proto.v1.internal_pb2 import UserSpans
 from cotile_proto.v1.service_pb2 import Request
 from cotile_proto.v1.trace_pb2 import Phase, Span, TraceRequest
+from cotiled.config.settings import LiveSettings, Settings
 from cotiled.front.monitoring.traces import _Recording
+from cotiled.tile.scheduling.recorder import Recorder
 from cotiled.tile.scheduling.timeline import Timeline
 from tests import kernels, models
 from tests.conftest import internal_errors
@@ -279,6 +281,16 @@ def test_a_request_with_endless_phases_keeps_their_seconds_and_only_the_first_of
     span = timeline.span(2000.0)
     assert len(span.phases) == 513 and (span.phases[-1].kind, span.phases[-1].start) == (Phase.OMITTED, 512)
     assert timeline.seconds[Phase.RUNNING] == timeline.seconds[Phase.WAITING_FOR_THE_TILE] == 1000
+
+
+def test_slow_requests_beyond_a_hundred_a_second_are_only_counted(monkeypatch):
+    reports, now = [], 10.0
+    monkeypatch.setattr("cotiled.tile.scheduling.recorder.clock", lambda: now)
+    recorder = Recorder(None, LiveSettings(Settings(slow_request=1)), reports.append)
+    for now, seconds in [(10.0, 2)] * 130 + [(12.0, 0.5), (12.0, 3)]:
+        recorder.close(recorder.open(1, "run", 0, Phase.RUNNING, now - seconds))
+    assert [each.slow.skipped for each in reports] == [0] * 100 + [30]
+    assert reports[-1].slow.seconds[Phase.RUNNING] == 3
 
 
 def test_a_profile_is_bounded_and_counts_against_its_client(watched, tmp_path):

@@ -73,7 +73,13 @@ class _Recording:
         if self.sees(client.identity.user) and len(self.clients) < _MOST_SPANS:
             pid, uid = client.identity.pid, client.identity.uid
             self.clients[client.id] = ClientStatus(
-                id=client.id, pid=pid, uid=uid, name=client.name, transport=client.transport, job=client.job, rank=client.rank
+                id=client.id,
+                pid=pid,
+                uid=uid,
+                name=client.name,
+                transport=client.transport,
+                job=client.job,
+                rank=client.rank,
             )
 
 

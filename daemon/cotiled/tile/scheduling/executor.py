@@ -308,12 +308,13 @@ class Executor:
         if recorder := self.recorder:
             recorder.dispatched(dispatch)
         try:
-            if dispatch.works[0].stream:
-                dispatch.reached = self.chains.execute(dispatch.works)
+            tasks = dispatch.works
+            if tasks[0].stream:
+                dispatch.reached = self.chains.execute(tasks)
                 if recorder:
                     recorder.chain_ended(dispatch)
             else:
-                dispatch.works[0].execute(dispatch.works, self.scheduler.is_contended(dispatch.slots))
+                tasks[0].execute(tasks, self.scheduler.is_contended(dispatch.slots))
         except Exception as error:
             for task in dispatch.works:
                 task.error = client_error_or_exit(error)

@@ -47,6 +47,7 @@ class Submissions:
         self._resources, self._quota = resources, resources.quota
         self._executor, self._settings, self._tell_front = executor, settings, tell_front
         self._charge_reply = UnreadReplies(self._quota, executor).charge
+        self._counters = executor.statistics.total, resources.counters
         self._flows = {priority: Flow(priority) for priority in WEIGHTS}
         #: Unfinished work by its request's id, and the latest failures, which `after` may still name.
         self._events: dict[int, Task] = {}
@@ -60,19 +61,19 @@ class Submissions:
         return self._flows[priority]
 
     def options(self, message: Submission) -> SubmissionOptions:
-        queue = self._resources.queue(message.queue)
-        flow, timeout = self.flow(queue.priority if message.queue else message.priority), message.timeout_seconds
+        queue, in_queue = self._resources.queue(message.queue), message.queue != 0
+        flow, timeout = self.flow(queue.priority if in_queue else message.priority), message.timeout_seconds
         if not 0 <= timeout < math.inf:
             raise InvalidArgument(f"a time-out must be a positive number of seconds, not {timeout}")
         after, retries = tuple(message.after), message.retries
         exclusive = message.alone or retries > 0
-        in_queue = bool(message.queue)
-        timed = in_queue or message.timed
-        return SubmissionOptions(queue, in_queue, flow, after, timeout, exclusive, retries, message.ticket, timed)
+        return SubmissionOptions(
+            queue, in_queue, flow, after, timeout, exclusive, retries, message.ticket, in_queue or message.timed
+        )
 
     def counters(self, model: ModelInstance | None) -> Sequence[Counters]:
-        shared = self._executor.statistics.total, self._resources.counters
-        return (*shared, model.counters) if model else shared
+        total, own = self._counters
+        return (total, own, model.counters) if model else self._counters
 
     def submit(self, task: Task, options: SubmissionOptions, model: ModelInstance | None, weight: int = 0) -> None:
         """Accepts work that came with a Submission. `weight` is the memory that its data takes until it ends."""
