@@ -9,7 +9,7 @@ import sys
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 
 import grpc
@@ -32,6 +32,7 @@ from tests.conftest import internal_errors
 from tests.daemon import Daemon, until
 from tests.front.test_access import ORDINARY, USERS, act
 from tests.front.test_visibility import metrics
+from tests.ort.test_profiling import runs
 from tests.tile.rigs import needs
 
 X = {"x": np.ones(4, np.float32)}
@@ -222,11 +223,11 @@ assert began.wait(30)
 model = client.load(mine)
 def total(): return sum(each["usage"]["requests"] for each in client.status()["devices"] if each["usage"])
 before, runs = total(), 0
-while total() < before + runs + 3:  # Until another user has run too.
+while not runs or total() < before + runs + 3:  # Until another user has run too.
     runs += bool(model.run({"x": np.zeros(1, np.float32)})); time.sleep(0.02)
 calls.post(Request(trace={"end": True}))
 trace = finish(pending.result(FOREVER)).trace
-assert [each.uid for each in trace.clients] == [uid] and len(trace.models) == 1 and not trace.all_users
+assert [each.uid for each in trace.clients] == [uid] and len(trace.models) == 1 and not trace.all_users, trace
 assert [span.client for piece in trace.pieces for span in piece.spans] == [trace.clients[0].id] * runs
 """
     with watched.connect() as client, tracing(watched) as requests, ThreadPoolExecutor() as pool:
@@ -293,23 +294,37 @@ def test_slow_requests_beyond_a_hundred_a_second_are_only_counted(monkeypatch):
     assert reports[-1].slow.seconds[Phase.RUNNING] == 3
 
 
-def test_a_profile_is_bounded_and_counts_against_its_client(watched, tmp_path):
+@pytest.fixture
+def profiled(watched, tmp_path):
     options = cotile.SessionOptions(enable_profiling=True, profile_file_prefix=str(tmp_path / "p"))
-    sessions = [cotile.InferenceSession(models.add(6), options, address=watched.address) for _ in range(4)]
-    with pytest.raises(cotile.LimitExceeded, match="max_client_memory"):
-        cotile.InferenceSession(models.add(6), options, address=watched.address)
-    sessions.pop().end_profiling()
-    until(lambda: _can_profile(watched, options))
+    return lambda: cotile.InferenceSession(models.add(6), options, address=watched.address)
+
+
+def test_a_full_profile_ends_and_the_runs_go_on(profiled):
+    session = profiled()
     for _ in range(600):
-        assert sessions[0].run(None, X)[0][0] == 7
-    with pytest.warns(RuntimeWarning, match="lacks the later runs"), open(sessions[0].end_profiling()) as file:
-        assert 50 < sum(event["name"] == "model_run" for event in json.load(file)) < 600
-    for session in sessions:
-        session.end_profiling()
+        assert session.run(None, X)[0][0] == 7
+    with pytest.warns(RuntimeWarning, match="lacks the later runs"):
+        assert 50 < runs(session.end_profiling()) < 600
 
 
-def _can_profile(daemon, options):
-    try:
-        return cotile.InferenceSession(models.add(6), options, address=daemon.address).end_profiling()
-    except cotile.LimitExceeded:
-        return False
+def test_profiles_count_against_their_client_until_they_end(profiled):
+    def one_more():
+        with suppress(cotile.LimitExceeded):
+            sessions.append(profiled())
+            return True
+
+    sessions = [profiled() for _ in range(3)]
+    until(one_more)
+    assert not one_more()
+    sessions.pop().end_profiling()
+    until(one_more)
+
+
+def test_after_a_lost_worker_a_profile_starts_again(watched, profiled):
+    session = profiled()
+    session.run(None, X)
+    os.kill(watched.worker(), signal.SIGKILL)
+    with pytest.warns(RuntimeWarning, match="the profile lacks the runs until now"):
+        session.run(None, X)
+    assert runs(session.end_profiling()) == 1

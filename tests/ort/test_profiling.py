@@ -1,10 +1,8 @@
 """`enable_profiling` gives onnxruntime's own profile of one session's runs."""
 
 import json
-import os
 import pickle
 import re
-import signal
 import sys
 import time
 from pathlib import Path
@@ -79,13 +77,14 @@ def test_a_seeded_model_draws_the_same_numbers_and_goes_on_after_the_profile():
         profiled.end_profiling()
 
 
-def test_after_a_lost_worker_the_profile_starts_again(daemon):
-    session = cotile.InferenceSession(MODEL, profiling())
-    session.run(None, X)
-    os.kill(daemon.worker(), signal.SIGKILL)
-    with pytest.warns(RuntimeWarning, match="the profile lacks the runs until now"):
+def test_a_named_model_is_profiled_too(daemon):
+    with daemon.connect() as client:
+        client.load(MODEL, "profiled")
+        session = cotile.InferenceSession("cotile://profiled", profiling())
         session.run(None, X)
-    assert runs(session.end_profiling()) == 1
+        client.model("profiled").run(X)
+        assert runs(session.end_profiling()) == 1
+        client.unload("profiled")
 
 
 def test_under_exec_the_daemon_runs_it_and_the_file_is_written_at_exit(daemon, transport):
