@@ -1,5 +1,6 @@
 """tinygrad, set up to write OpenCL C and to run nothing. Its internals change between versions, so it is pinned."""
 
+import gc
 import os
 from typing import Any, TypeAlias
 from unittest import mock
@@ -57,6 +58,9 @@ __all__ = [
     "onnx_ops",
     "required_input_python_consts",
 ]
+
+# tinygrad makes millions of small objects. At Python's own threshold, collecting takes a third of a compile.
+gc.set_threshold(100_000)
 
 Tensor: TypeAlias = tinygrad.Tensor
 _NARROW = (dtypes.int8, dtypes.uint8, dtypes.int16, dtypes.uint16)

@@ -54,19 +54,29 @@ def fastest(
     trees = [tree for tree in kernels if any(part.op is Ops.REDUCE for part in tree.toposort())]
     untuned = timer.seconds([_Candidate(tree, (), kernels[tree]) for tree in trees])
     best = {tree: _Timed(math.inf, (), kernels[tree]) for tree in trees}
+    times: dict[Any, dict[Any, float]] = {tree: {} for tree in trees}
     for number, transformations in enumerate(_ROUNDS, 1):
         job.progress(f"tuning, round {number} of {len(_ROUNDS)}")
         candidates = []
-        for tree, transformation in itertools.product(trees, transformations):
-            options = (*best[tree].options, transformation)
-            with suppress(KernelOptError):  # It does not apply to this kernel's shape.
-                if timer.has_time():
-                    candidates.append(_Candidate(tree, options, render(tree, next(numbers), options)))
+        for tree in trees:
+            for transformation in _promising(transformations, times[tree], best[tree].options):
+                options = (*best[tree].options, transformation)
+                with suppress(KernelOptError):  # It does not apply to this kernel's shape.
+                    if timer.has_time():
+                        candidates.append(_Candidate(tree, options, render(tree, next(numbers), options)))
         for (tree, options, kernel), seconds in zip(candidates, timer.seconds(candidates), strict=True):
+            times[tree][options[-1]] = seconds
             if seconds < best[tree].seconds:
                 best[tree] = _Timed(seconds, options, kernel)
     faster = (tree for tree, seconds in zip(trees, untuned, strict=True) if best[tree].seconds < seconds)
     return {**kernels, **{tree: best[tree].kernel for tree in faster}}
+
+
+def _promising(transformations: Sequence[Any], times: Mapping[Any, float], kept: Sequence[Any]) -> Sequence[Any]:
+    """Writing a kernel is slow. So of those tried before, only each axis's best comes again, and only after a gain."""
+    if not (tried := sorted((each for each in transformations if each in times), key=times.__getitem__, reverse=True)):
+        return transformations
+    return list({each.axis: each for each in tried}.values()) if tried[-1] in kept else []
 
 
 class _Timer:
