@@ -11,7 +11,7 @@ from cotile_proto.tensors import dtypes
 from cotile_proto.v1.inference_pb2 import ModelInferRequest, ModelMetadataRequest
 from cotile_proto.v1.internal_pb2 import Convert
 from cotiled.front.kserve.adapter import Adapter
-from cotiled.front.kserve.copying import Data, Pieces, size_of
+from cotiled.front.kserve.copying import Copier, Data, Pieces, size_of
 from cotiled.front.kserve.forms import json, protobuf
 from cotiled.front.kserve.forms.converters import DECODED_IN_PLACE
 from cotiled.front.kserve.http import bodies
@@ -62,13 +62,15 @@ class HttpInference:
             raise InvalidArgument("a request with no JSON needs a model with one input, of at most one varying size")
         head, [port] = ModelInferRequest(), ports
         head.parameters["binary_data_output"].bool_param = True
-        given, varying = head.inputs.add(name=port.name, datatype=port.datatype), 1
-        if itemsize := dtypes.element_type(datatype_of(given).number).itemsize:
-            varying = len(body) // (abs(math.prod(port.shape)) * itemsize or 1)
-        else:
-            body[:0] = len(body).to_bytes(4, "little")
+        given = head.inputs.add(name=port.name, datatype=port.datatype)
+        itemsize = dtypes.element_type(datatype_of(given).number).itemsize
+        varying = len(body) // (abs(math.prod(port.shape)) * itemsize or 1) if itemsize else 1
         given.shape.extend(varying if size < 0 else size for size in port.shape)
-        return InferRequest(head, [body])
+        if itemsize:
+            return InferRequest(head, [body])
+        element = bytearray(len(body).to_bytes(4, "little"))
+        await Copier().write(lambda _, piece: element.extend(piece), [(0, body)])
+        return InferRequest(head, [element])
 
     async def _encode(self, sender: Sender, request: ModelInferRequest, response: InferResponse) -> list[Data]:
         """The JSON, and then the pieces of the binary outputs."""
