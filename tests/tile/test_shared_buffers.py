@@ -9,7 +9,7 @@ import pytest
 import cotile
 from tests import models
 from tests.daemon import until
-from tests.tile.rigs import memory, on
+from tests.tile.rigs import KernelRig, memory, needs, on
 
 TABLE = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -89,6 +89,24 @@ def test_reads_and_writes_wait_for_the_work_of_every_holder(pair):
     earlier = gathering.read(table)
     opened.write(TABLE)
     assert (earlier.result() == 3).all()
+
+
+@needs("sycl:cpu")
+def test_a_read_waits_for_another_holders_write_that_is_itself_waiting(daemon_with):
+    daemon = daemon_with()
+    with daemon.connect("sycl:cpu") as owner, daemon.connect("sycl:cpu") as other, ThreadPoolExecutor() as threads:
+        (table := owner.alloc(1 << 22)).share("large")
+        opened, queue, ones = other.open_buffer("large"), owner.queue(), np.ones(table.shape, np.float32)
+        with KernelRig(owner).hold(queue):
+            queue.fill(table, 2)
+            gathering = owner.queue(batched=True)
+            flushed = gathering.fill(owner.alloc(1), 0)
+            writing = threads.submit(table.write, ones)
+            until(flushed.done)  # By the write, which the tile therefore has.
+            last = other.queue().read(opened[-1:])
+            other.alloc(1)  # Once this is answered, the tile has the read.
+        assert last.result(60) == 1
+        writing.result()
 
 
 def test_a_guest_can_neither_open_nor_share(start):

@@ -19,6 +19,8 @@ class Buffer:
         #: Once it is shared: the client of each handle to it, and its names.
         self.holders: list[Quota] = []
         self.names: list[str] = []
+        #: Those of `users` that have yet to learn which of the other holders' work they follow.
+        self.arriving: set[Task] = set()
         #: The ranges of bytes that a failed run may have half written. Replaced, never changed in place.
         self._poisoned: Sequence[tuple[int, int, Error]] = ()
 

@@ -78,9 +78,12 @@ class BufferHandler:
         submissions.hold_for(task, own)
         self._resources.flush()
         if buffer.holders:  # Their work may have been sent earlier, and not have been read yet.
-            self._executor.loop.after_reading(
-                lambda: submissions.hold_for(task, submissions.of_other_holders([buffer]))
-            )
+            buffer.arriving.add(task)
+            self._executor.loop.after_reading(partial(self._follow_other_holders, task, buffer))
+
+    def _follow_other_holders(self, task: Task, buffer: Buffer) -> None:
+        buffer.arriving.remove(task)
+        self._submissions.hold_for(task, self._submissions.of_other_holders([buffer]))
 
     def on_share_buffer(self, share: pb.ShareBuffer, message: Message) -> None:
         self._names()

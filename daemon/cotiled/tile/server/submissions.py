@@ -102,9 +102,9 @@ class Submissions:
         self.hold_for(task, earlier)
 
     def of_other_holders(self, buffers: Sequence[Buffer]) -> list[Task]:
-        """Other clients' unfinished work on those that are shared, but for the reads and writes that they block on."""
-        users = {user for buffer in buffers if buffer.holders for user in buffer.users}
-        return [user for user in users if user.client != self._quota.client and (user.timed or user.counters)]
+        """Other clients' unfinished work on those that are shared, but for what may yet come to wait for this."""
+        users = {user for buffer in buffers if buffer.holders for user in buffer.users - buffer.arriving}
+        return [user for user in users if user.client != self._quota.client]
 
     def accept(
         self, task: Task, queue: Queue[Task], after: Sequence[Task] = (), timeout: float = 0.0, weight: int = 0
