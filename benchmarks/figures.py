@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
+DOCS = Path(__file__).resolve().parent.parent / "docs"
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,9 @@ def machine() -> str:
     return f"{cores} cores of {name[1] if name else os.uname().machine}, onnxruntime {metadata.version('onnxruntime')}"
 
 
-def publish(section: str, text: str, page: Path = PAGE) -> None:
+def publish(section: str, text: str) -> None:
     """Replaces what stands between the section's two markers in the docs."""
     begin, end = f"<!-- {section} -->\n", f"<!-- end of {section} -->"
+    [page] = (page for page in DOCS.glob("*.md") if begin in page.read_text())
     before, rest = page.read_text().split(begin)
     page.write_text(f"{before}{begin}{text}\n{end}{rest.split(end)[1]}")

@@ -27,7 +27,7 @@ def main() -> None:
     )
     parser.add_argument("topics", nargs="*", help=f"Some of: {', '.join(TOPICS)}. By default all.")
     parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--publish", action="store_true", help="Write the tables to docs/performance.md.")
+    parser.add_argument("--publish", action="store_true", help="Write the tables to the docs.")
     arguments = parser.parse_args()
     if unknown := set(arguments.topics) - set(TOPICS):
         parser.error(f"no such topic: {', '.join(unknown)}")

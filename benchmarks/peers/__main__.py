@@ -24,7 +24,7 @@ def _summary(rows: Iterable[figures.Figure]) -> str:
 def _fixed(arguments: argparse.Namespace, publish: bool) -> dict[str, str]:
     results: report.Results = {}
     best_for_a_crowd: dict[str, tuple[str, bool]] = {}
-    for clients in arguments.clients or ROUNDS:
+    for clients in arguments.clients or (1, 8):
         for name in (name for name in WORKLOADS if name in (arguments.work or WORKLOADS)):
             with Crowd(clients) as standard:  # New processes each time, or their memory would add up.
                 results[name, clients], triton = contest(
@@ -40,7 +40,7 @@ def _fixed(arguments: argparse.Namespace, publish: bool) -> dict[str, str]:
     results = {key: results[key] for key in sorted(results, key=lambda key: (list(WORKLOADS).index(key[0]), key[1]))}
     summary, results = _summary(report.targets(results)), report.without_limits(results)
     if publish:
-        report.chart(results, figures.PAGE.with_name("peers.png"))
+        report.chart(results, figures.DOCS / "peers.png")
     return {"peer table": report.table(results), "peer targets": summary}
 
 
@@ -57,7 +57,7 @@ def _traffic(arguments: argparse.Namespace) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.peers",
-        description="Without --work or --clients, each topic writes its tables to docs/performance.md.",
+        description="Without --work or --clients, each topic writes its tables to the docs.",
     )
     parser.add_argument("topics", nargs="*", help=f"Some of: {', '.join(TOPICS)}. By default all.")
     parser.add_argument("--work", action="append", choices=[*WORKLOADS, *traffic.WORKLOADS])
