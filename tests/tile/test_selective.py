@@ -191,3 +191,27 @@ def test_a_batch_is_stopped_when_its_last_caller_has_gone_and_not_before(daemon)
         for event in events:
             with pytest.raises(cotile.Cancelled):
                 event.wait(10)
+
+
+def test_a_cancelled_request_that_loops_for_ever_lets_the_rest_of_its_batch_go(daemon):
+    text = f"""g (int64 steps, float[1,n,{WIDTH}] x) => (float[1,n,{WIDTH}] y) {{
+        h = MatMul(x, w)
+        y = Loop(steps, yes, h) <body = step (int64 i, bool go, float[1,n,{WIDTH}] a)
+            => (bool on, float[1,n,{WIDTH}] b) {{ on = Identity(go) b = Neg(a) }}> }}"""
+    source, x = models.parse(text, w=np.eye(WIDTH, dtype="f"), yes=np.array(True)), models.weights(1, 1, WIDTH)
+    short, endless = ({"steps": np.array(steps), "x": x} for steps in (2, models.FOREVER))
+    with daemon.connect() as client:
+        model = client.load(source, batching=True)
+        until(lambda: burst(daemon, client, model, source, [short, short]))
+
+        def batched_with_the_endless():
+            queue = client.queue(in_order=False, batched=True)
+            innocent, culprit = queue.run(model, short), queue.run(model, endless)
+            try:
+                innocent.wait(0.5)
+            except cotile.Timeout:
+                return innocent
+            finally:
+                culprit.cancel()
+
+        assert_allclose(until(batched_with_the_endless).result(30)["y"], x)
