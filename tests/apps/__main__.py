@@ -6,7 +6,7 @@ import sys
 from importlib import metadata
 
 from benchmarks.figures import publish, row
-from tests.apps.cases import CASES, ROOT
+from tests.apps.cases import CASES
 from tests.apps.check import Failed, check
 
 HEADING = "| package | version | what ran | where | result |\n|---|---|---|---|---|"
@@ -40,7 +40,7 @@ def main():
         rows.append(row(case.package, metadata.version(case.package), case.what, where, result))
         print(rows[-1], flush=True)
     if arguments.publish:
-        publish("packages", "\n".join([HEADING, *rows]), ROOT / "docs/migrating.md")
+        publish("packages", "\n".join([HEADING, *rows]))
     sys.exit("\n".join(failures) or 0)
 
 
