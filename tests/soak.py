@@ -36,11 +36,13 @@ FAULTS = {
     **{f"neighbour {kind}": 1 for kind in neighbours.KINDS},
 }
 SIZE = 64
-#: A decoder's step: it adds a row to its cache.
+UP, DOWN = models.weights(SIZE, 1024) / 8, models.weights(1024, SIZE, seed=1) / 32
+#: A decoder's step: it adds a row to its cache. Its weights are large enough for selective batching.
 STEP = models.parse(
     f"""g (float[1,{SIZE}] x, float[n,{SIZE}] past) => (float[m,{SIZE}] present) {{
-        row = MatMul(x, w) present = Concat<axis = 0>(past, row) }}""",
-    w=models.weights(SIZE, SIZE),
+        wide = MatMul(x, up) row = MatMul(wide, down) present = Concat<axis = 0>(past, row) }}""",
+    up=UP,
+    down=DOWN,
 )
 
 
@@ -66,7 +68,7 @@ def client_main(path, index, seed):
         cache = first = np.ones((1000, SIZE), np.float32)
         for row in rows:
             cache = decoder.run({"x": row[None], "past": cache})["present"]
-        np.testing.assert_allclose(cache, np.concatenate([first, rows @ models.weights(SIZE, SIZE)]), atol=1e-4)
+        np.testing.assert_allclose(cache, np.concatenate([first, rows @ UP @ DOWN]), atol=1e-4)
 
     def by_a_list(x):
         """Adds to a shared buffer three times, and reads it through its name."""
