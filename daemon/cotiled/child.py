@@ -35,6 +35,8 @@ def _die_with_the_front() -> None:
 def start(process: str) -> tuple[socket.socket, Command, Settings]:
     """Returns the socket to the front, and its first command."""
     _die_with_the_front()
+    # A batch system signals all of a job's processes at once. The front then ends us, after the work in flight.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     descriptors.holder = f"the daemon's {process}"
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core file would hold every client's tensors.
     # Our log goes where the front's does. What libraries print goes to the front, which logs it as text.
