@@ -55,6 +55,7 @@ def test_newcomers_are_refused_and_the_others_go_on(own, transport, who):
             with refusal(who):
                 for _ in range(128):
                     crowd.enter_context(own.connect("cpu", "direct"))
+            assert own.status()["clients"]  # An administrator can still look.
             assert (buffer.read() == X).all() and (model.run({"x": X})["y"] == X + 1).all()
         until(lambda: descriptors(pid) <= before + 4)
         own.connect("cpu", transport).close()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cotile
+from cotile_proto.v1.service_pb2 import ReloadRequest, Request
 from tests import models
 from tests.conftest import internal_errors
 from tests.daemon import Daemon, until
@@ -53,6 +54,22 @@ def test_connections(limited, connect, name):
         assert first.model("add").run({"x": np.zeros(1, np.float32)})["y"] == 3
         until(lambda: len(first.status()["clients"]) == 1)
         connect()
+
+
+def test_a_few_administrators_can_still_manage_a_daemon_that_is_at_max_connections(limited, connect, transport):
+    with limit(limited, "max_connections", 1) as refusal, ExitStack() as stack:
+        until(lambda: not limited.status()["clients"])
+        filler = stack.enter_context(limited.connect("cpu", "direct"))
+        administrator = stack.enter_context(limited.connect("", transport))
+        assert administrator._ask(Request(reload=ReloadRequest())).HasField("reloaded")
+        with refusal():
+            administrator.model("add")
+        with refusal(), ExitStack() as crowd:
+            for _ in range(8):
+                crowd.enter_context(limited.connect("", "direct"))
+        filler.close()
+        until(lambda: not administrator.status()["clients"])
+        assert administrator.model("add").run({"x": np.zeros(1, np.float32)})["y"] == 3
 
 
 @pytest.mark.parametrize("name", ["max_memory", "max_user_memory", "max_client_memory"])

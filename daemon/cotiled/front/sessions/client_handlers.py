@@ -29,7 +29,10 @@ class ClientHandlers:
         if target is None:
             raise NotFound(f"there is no client {request.client}; `cotile status` shows each one's ID")
         if target.hang_up is None:
-            raise InvalidArgument(f"client {target.id} makes single calls, and has no connection that could be ended")
+            raise InvalidArgument(
+                f"client {target.id} makes single calls, and has no connection that could be ended; "
+                "it goes by itself once its calls pause for some seconds"
+            )
         log.warning("an administrator disconnected a client", target=target.log_fields())
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.shield(spawn(target.notify(_ENDED))), _NOTICE_SECONDS)

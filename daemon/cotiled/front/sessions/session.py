@@ -23,6 +23,8 @@ Send = Callable[[Reply], Awaitable[None]]
 
 #: The transports on which a session may only look on. On the others, opening one is asking for work.
 _WITH_ONLOOKERS = ("direct", "grpc")
+#: How many administrators may look on while the daemon has no room for another client.
+_RESERVE = 8
 
 
 async def discard(reply: Reply) -> None:
@@ -43,6 +45,8 @@ class Session:
         self.rank: int | None = None
         #: Whether it has asked for work. Until then it only looks on, as `cotile top` does, and holds up no drain.
         self.admitted = False
+        #: Whether it is an administrator's that came when there was no room. It gets no work until there is.
+        self.in_reserve = False
         self._send = send
         #: Ends the client's connection, if it has one.
         self.hang_up: Callable[[], object] | None = None
@@ -81,13 +85,14 @@ class Sessions:
         return list(self.by_key.values())
 
     def open(self, identity: Identity, transport: str, send: Send = discard) -> Session:
-        settings = self._settings.now
-        same_user = sum(session.identity.user == identity.user for session in self.by_key.values())
-        for name, count in (("max_connections", len(self.by_key)), ("max_user_connections", same_user)):
-            if count >= (limit := getattr(settings, name)):
-                raise LimitExceeded(f"the daemon is at {name} ({limit}); close some, or raise the limit")
-
-        descriptors.check_room(newcomer=True)
+        in_reserve = False
+        try:
+            self._check_room(identity)
+        except LimitExceeded:
+            in_reserve = transport in _WITH_ONLOOKERS and identity.is_administrator(self._settings.now)
+            if not in_reserve or sum(session.in_reserve for session in self.by_key.values()) >= _RESERVE:
+                raise
+            descriptors.check_room()
         if transport not in _WITH_ONLOOKERS:
             self._refuse_if_draining()
 
@@ -95,7 +100,7 @@ class Sessions:
         attachment = self._placement.attach(admit)
         handles = HandleTable(attachment, self._loader, self._settings, lambda notice: spawn(session.notify(notice)))
         session: Session = Session(admit.client, identity, transport, handles, send)
-        session.admitted = transport not in _WITH_ONLOOKERS
+        session.admitted, session.in_reserve = transport not in _WITH_ONLOOKERS, in_reserve
         self.by_key[session.key], self.last_came = session, time.monotonic()
         return session
 
@@ -103,9 +108,18 @@ class Sessions:
         """Makes a client of an onlooker that asks for work."""
         if not session.admitted:
             self._refuse_if_draining()
-            session.admitted = True
+            if session.in_reserve:
+                self._check_room(session.identity)
+            session.admitted, session.in_reserve = True, False
             if session.greeted:  # A single gRPC call is not worth a line.
                 log.info("a client began work", name=session.name, **session.log_fields())
+
+    def _check_room(self, identity: Identity) -> None:
+        users = [session.identity.user for session in self.by_key.values() if not session.in_reserve]
+        for name, count in (("max_connections", len(users)), ("max_user_connections", users.count(identity.user))):
+            if count >= (limit := getattr(self._settings.now, name)):
+                raise LimitExceeded(f"the daemon is at {name} ({limit}); close some, or raise the limit")
+        descriptors.check_room(newcomer=True)
 
     def _refuse_if_draining(self) -> None:
         if self._lifecycle.draining.is_set():
