@@ -140,7 +140,7 @@ def test_a_model_that_keeps_hanging_is_set_aside_and_others_carry_on(start):
         daemon.connect(transport="grpc") as remote,
         Load(daemon, lambda client: client.load(models.add(3))) as innocent,
     ):
-        one, other = direct.load(models.COUNT), remote.load(models.COUNT)
+        one, other = direct.load(models.COUNT, "count"), remote.load(models.COUNT)
         for run in [in_pool(model.run, models.count(models.FOREVER)) for model in (one, other, one)]:
             with pytest.raises(cotile.DeviceLost, match=r"submission_timeout \(0.7 s\) while it ran this request"):
                 run.result(120)
@@ -148,8 +148,10 @@ def test_a_model_that_keeps_hanging_is_set_aside_and_others_carry_on(start):
             with pytest.raises(cotile.InvalidModel, match=r"set aside.*`cotile reload`"):
                 use()
         innocent.advance()
-        assert any("set aside" in warning for warning in daemon.status()["warnings"])
+        [warning] = daemon.status()["warning_details"]
+        assert warning["kind"] == "quarantine" and "named 'count' is set aside" in warning["problem"]
         reload(daemon)
+        assert not daemon.status()["warnings"]
         assert other.run(models.count(2))["y"] == 2
     assert [strike["set_aside"] for strike in daemon.events("a model cost a worker")] == [False, False, True]
 

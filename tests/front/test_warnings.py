@@ -1,5 +1,6 @@
 """Broken states show in the status, the doctor, the metrics and systemd's status line, until their causes are gone."""
 
+import ctypes
 import json
 import os
 import re
@@ -22,6 +23,7 @@ from tests.conftest import internal_errors
 from tests.daemon import Daemon, until
 
 ZERO = {"x": np.zeros(1, np.float32)}
+PTRACE_SEIZE = 0x4206
 
 
 class Watched(Daemon):
@@ -127,12 +129,37 @@ def test_a_cache_that_cannot_be_written_shows(watched):
     assert not watched.status()["warnings"]
 
 
+def test_a_stuck_process_and_a_model_that_did_not_come_back_show_until_they_are_mended(watched):
+    def warnings():
+        return "\n".join(watched.status()["warnings"])
+
+    assert watched.reload("").exit_code == 0
+    with watched.connect() as client:
+        client.load(models.add(3), name="given")
+    # A parent cannot reap a child that another process traces, just as it cannot reap one that is stuck in a driver.
+    if ctypes.CDLL(None).ptrace(PTRACE_SEIZE, pid := watched.worker(), None, None):
+        pytest.skip("this machine does not allow ptrace")
+    broken = watched.folder / "sitecustomize.py"
+    broken.write_text("import sys\nif 'cotiled.tile' in sys.orig_argv: sys.modules['onnxruntime'] = None")
+    try:
+        os.kill(pid, signal.SIGKILL)
+        until(lambda: "'given' did not come back" in warnings())
+        broken.unlink()
+        assert watched.reload("").exit_code == 0
+        watched.shows("device", f"the killed process {pid} is stuck")
+    finally:
+        os.waitpid(pid, 0)
+    assert not warnings()
+
+
 def test_a_planned_stop_is_no_lost_worker_and_says_who_starts_the_daemon_again(watched):
     clients = [watched.connect("cpu", transport, reconnect=0) for transport in ("direct", "grpc")]
     held = [(client.alloc(4), client.load(models.add(3))) for client in clients]
+    lost = watched.events("a worker was lost")
+    os.kill(watched.worker(), signal.SIGTERM)  # As `scancel` does, to all of a job's processes.
     assert all(model.run(ZERO)["y"] == 3 for _, model in held)
     assert re.search(r"leaves it down until you run `.*systemctl .*start ", watched.command_line("stop").stdout)
-    assert watched.process.wait() == 0 and not watched.events("a worker was lost")
+    assert watched.process.wait() == 0 and watched.events("a worker was lost") == lost
     for client, (buffer, _) in zip(clients, held, strict=True):
         with client, pytest.raises(cotile.DeviceLost, match=r"^the daemon was stopped or restarted"):
             buffer.read()

@@ -12,7 +12,7 @@ from cotile_proto.v1.service_pb2 import DisconnectRequest, Request
 
 
 @cache
-def _user_name(uid: int | None) -> str | None:
+def user_name(uid: int | None) -> str | None:
     try:
         return None if uid is None else pwd.getpwuid(uid).pw_name
     except KeyError:
@@ -26,7 +26,7 @@ def identity_columns(clients: list[dict[str, Any]]) -> tuple[str, ...]:
 
 
 def identity(client: dict[str, Any], columns: tuple[str, ...]) -> tuple[object, ...]:
-    return (client["name"], client["pid"], _user_name(client["uid"]), client["job"], client["rank"])[: len(columns)]
+    return (client["name"], client["pid"], user_name(client["uid"]), client["job"], client["rank"])[: len(columns)]
 
 
 def disconnect(

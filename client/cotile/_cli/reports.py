@@ -6,7 +6,7 @@ from typing import Any
 
 import cotile
 from cotile._api.reports import plain
-from cotile._cli.clients import identity, identity_columns
+from cotile._cli.clients import identity, identity_columns, user_name
 from cotile._cli.common import Address, Json, complain, running, show, table
 from cotile._cli.tables import Table
 from cotile_proto.text import format_size
@@ -56,6 +56,10 @@ def model_name(model: dict[str, Any]) -> str:
     return ", ".join(model["names"]) or model["label"] or "(another user's)"
 
 
+def _describe_user(user: str) -> str | None:
+    return user_name(int(user.removeprefix("uid-"))) if user.startswith("uid-") else user
+
+
 def status(address: Address = None, as_json: Json = False) -> None:
     """Show the daemon's policies, devices, clients and models."""
     with running(address) as client:
@@ -92,7 +96,7 @@ def status(address: Address = None, as_json: Json = False) -> None:
             for m in now["models"]
         ],
         ("USER", "MODELS>", "THEIR FILES>"): [
-            (u["user"], u["models"], format_size(u["model_bytes"])) for u in now["users"]
+            (_describe_user(u["user"]), u["models"], format_size(u["model_bytes"])) for u in now["users"]
         ],
     }
     for columns, rows in sections.items():

@@ -51,8 +51,7 @@ class Reloader:
                     log.error(FAILED, error=self.failure)
                     raise InvalidArgument(f"{FAILED}: {error}") from None
         registry, models = self._registry, self._settings.now.models
-        opening = [task for name, task in registry.arriving.items() if name in models]
-        await asyncio.wait([spawn(self._placement.retry_devices()), *opening], timeout=wait)
+        await asyncio.wait([spawn(self._placement.retry_devices()), *registry.arriving.values()], timeout=wait)
         loading = [name for name in models if name in registry.arriving]
         failed = {name: why for name, why in registry.failed.items() if name in models and name not in loading}
         return Reloaded(applied=applied, waiting=self.waiting, loading=loading, failed=failed)
@@ -70,6 +69,7 @@ class Reloader:
             worker.configure()
         self._quarantine.clear()
         self._registry.configure()
+        self._registry.retry()
         if self.waiting:
             log.warning("these settings change only at a restart", settings=self.waiting)
         log.info("reloaded", applied=list(live))

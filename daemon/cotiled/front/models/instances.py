@@ -297,9 +297,10 @@ class Instances:
                 self.unload(instance)
         held = [each for each in self._on(worker) if each.record and not self.quarantine.holds(each.key)]
         held.sort(key=lambda instance: -len(instance.references))
-        self._restores[worker].begin(worker, (partial(self._restore, instance) for instance in held))
+        self._restores[worker].begin(worker, (partial(self.restore, instance) for instance in held))
 
-    async def _restore(self, instance: ModelInstance) -> None:
+    async def restore(self, instance: ModelInstance) -> None:
+        """Loads a model whose worker was lost, or else notes why it cannot."""
         if instance.id not in self.all:  # Its last holder left in the meantime.
             return
         try:

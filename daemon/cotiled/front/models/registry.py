@@ -224,6 +224,19 @@ class Registry:
         for name, model in models.items():
             self._arrive(name, partial(self._load_configured, name, dict(model)))
 
+    def retry(self) -> None:
+        """Tries again the stored names that could not be loaded, or did not come back after their worker was lost."""
+
+        async def again(name: str) -> None:
+            if name in self.all:
+                await self._instances.restore(self.all[name].instance)
+            elif name in self._stored:
+                await self._load_and_set(self._stored[name].current)
+
+        for name in self._stored.keys() - self.arriving.keys():
+            if name not in self.all or self.all[name].instance.failure:
+                self._arrive(name, partial(again, name))
+
     def _arrive(self, name: str, load: Callable[[], Awaitable[None]]) -> None:
         async def arrive() -> None:
             try:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from cotile_proto.text import listed
 from cotile_proto.v1.status_pb2 import WarningDetail
 from cotiled import installation
 from cotiled.config.settings import LiveSettings
@@ -71,7 +72,14 @@ class Warnings:
 
     def now(self) -> list[Problem]:
         """The present problems. Those on the disk are as the last `look` found them."""
-        return [*self._of_draining(), *self._of_settings(), *self._of_devices(), *self._of_models(), *self._of_files()]
+        return [
+            *self._of_draining(),
+            *self._of_settings(),
+            *self._of_devices(),
+            *self._of_models(),
+            *self._of_quarantine(),
+            *self._of_files(),
+        ]
 
     async def look(self) -> None:
         """Looks at the disk again. A slow one is not waited for."""
@@ -115,7 +123,7 @@ class Warnings:
     def _of_draining(self) -> Iterator[Problem]:
         if self._lifecycle.draining.is_set():
             text = "the daemon is draining: it takes no new clients, and exits when the last has gone"
-            yield Problem("drain", text, "wait, or end a client with `cotile disconnect ID`")
+            yield Problem("drain", text, "wait, or run `cotile disconnect ID` or `cotile stop`")
 
     def _of_settings(self) -> Iterator[Problem]:
         if failure := self._reloader.failure:
@@ -150,16 +158,20 @@ class Warnings:
         for name, named in self._registry.all.items():
             instance = named.instance
             if self._instances.quarantine.holds(instance.key):
-                yield Problem("model", f"the model named {name!r} is in quarantine, and cannot be opened", fix(name))
-            elif instance.failure:
+                continue
+            if instance.failure:
                 text = f"the model named {name!r} did not come back after its worker was lost"
-                yield Problem("model", text, fix(name), instance.failure)
+                yield Problem("model", text, f"to try again, {advice().reload}", instance.failure)
             elif named in self._disk.without_files:
                 text = f"the files of the model named {name!r} have gone from state_dir, so it lasts only until "
                 yield Problem("model", text + "its worker or the daemon restarts", fix(name))
+
+    def _of_quarantine(self) -> Iterator[Problem]:
         for instance in self._instances.all.values():
             if not instance.process and self._instances.quarantine.holds(instance.key):
-                text = "a model is set aside in quarantine for crashing the worker"
+                names = sorted(name for name, named in self._registry.all.items() if named.instance is instance)
+                which = f"the model named {listed(names)}" if names else "a model"
+                text = f"{which} is set aside in quarantine for crashing the worker"
                 again = f"to let it try again, {advice().reload}"
                 yield Problem("quarantine", text, again, instance.source.label, instance.owners)
 
