@@ -16,6 +16,7 @@ from tests import models
 from tests.conftest import internal_errors
 from tests.daemon import Daemon, until
 from tests.load import Load, reload
+from tests.raw import Raw, receive
 
 ZERO = {"x": np.zeros(1, np.float32)}
 
@@ -83,6 +84,18 @@ def test_a_rollback_swaps_the_last_two_models_after_a_prune_and_a_restart_and_ev
         (file := daemon.cache / "names-v1/adder.json").unlink()
         client.load(models.add(2), "adder")
         assert follower.run(ZERO)["y"] == 2 and json.loads(file.read_text())["format"] == 1
+
+
+def test_a_rollback_that_waits_for_its_worker_holds_up_no_other_request(daemon):
+    with daemon.connect() as client, Raw(daemon) as raw:
+        for amount in (1, 2):
+            client.load(models.add(amount), "undone").close()
+        os.kill(worker := daemon.worker(), signal.SIGSTOP)
+        raw.send(raw.front, rollback={"name": "undone"})
+        first = raw.ask(raw.front, policy={})
+        os.kill(worker, signal.SIGCONT)
+        assert first.HasField("policy") and receive(raw.front)[0].HasField("loaded")
+        client.unload("undone")
 
 
 @pytest.mark.parametrize(

@@ -71,10 +71,17 @@ class Followers:
         self._tables: WeakSet[HandleTable] = WeakSet()
 
     async def set_handle(
-        self, handles: HandleTable, number: int, named: NamedModel, progress: Progress = lambda _: None, **how: bool
+        self,
+        handles: HandleTable,
+        number: int,
+        named: NamedModel,
+        progress: Progress = lambda _: None,
+        *,
+        serve_first: bool = True,
+        own_state: bool = True,
     ) -> Loaded:
-        """Makes a client's handle stand for the model, on the client's own tile. `how` is for the ModelHandle."""
-        request, client = named.request, handles.client
+        """Makes a client's handle stand for the model, on the client's own tile."""
+        request, client, had = named.request, handles.client, number in handles.all
         worker = client.worker = client.worker or named.instance.worker
         if kind_of(worker.device.name) != named.device:
             raise InvalidArgument(
@@ -91,7 +98,9 @@ class Followers:
             raise NotFound(f"the files of {request.name!r} have gone from the store; load it again") from None
         self._tables.add(handles)
         with reference:
-            handle = ModelHandle(reference, request.options, request.serving, request.name, **how)
+            if had and number not in handles.all:
+                raise Cancelled("the client has let go of the model")
+            handle = ModelHandle(reference, request.options, request.serving, request.name, serve_first, own_state)
             return await handles.set(number, handle, progress)
 
     async def move_to(self, named: NamedModel, warning: str) -> None:
@@ -108,8 +117,10 @@ class Followers:
         if not (former := handles.all.get(number)):
             return
         try:
-            how = {"serve_first": former.serve_first, "own_state": former.own_state}
-            handles.notify(Reply(loaded=await self.set_handle(handles, number, named, lambda _: None, **how)))
+            loaded = await self.set_handle(
+                handles, number, named, serve_first=former.serve_first, own_state=former.own_state
+            )
+            handles.notify(Reply(loaded=loaded))
         except (DeviceLost, Cancelled):  # It opens the name again on its next worker, or it has let go.
             return
         except Error as error:

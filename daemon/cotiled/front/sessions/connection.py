@@ -17,7 +17,11 @@ from cotiled.logs import log
 OnTile = Callable[[Reply, socket.socket], Awaitable[None]]
 
 _MOST_AT_ONCE = 256
-_SLOW = ("load", "compile", "open_tile", "devices", "cache", "unload", "output_shapes", "policy", "reload", "trace")
+#: The operations that may wait for a job or a worker. Any other holds up the client's later requests until it ends.
+_SLOW = (
+    *("load", "compile", "unload", "rollback", "output_shapes"),
+    *("open_tile", "devices", "cache", "policy", "reload", "trace"),
+)
 
 
 class Connection:
