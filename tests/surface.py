@@ -9,7 +9,7 @@ import typer
 import cotile
 import cotile.aio
 from cotile import _cli
-from cotile_proto.v1 import model_pb2, service_pb2, status_pb2, tile_pb2, values_pb2
+from cotile_proto.v1 import model_pb2, service_pb2, status_pb2, tile_pb2, trace_pb2, values_pb2
 from cotiled.config import command, load
 
 RECORD = Path(__file__).with_name("surface.txt")
@@ -75,7 +75,7 @@ def _messages(holder):
 
 def current():
     lines = {*_python(cotile), *_python(cotile.aio), *_commands("cotile", typer.main.get_command(_cli.app)), *_daemon()}
-    for module in (model_pb2, service_pb2, status_pb2, tile_pb2, values_pb2):
+    for module in (model_pb2, service_pb2, status_pb2, tile_pb2, trace_pb2, values_pb2):
         lines.update(_messages(module.DESCRIPTOR))
     for method in service_pb2.DESCRIPTOR.services_by_name["Cotile"].methods:
         takes = "stream " * method.client_streaming + method.input_type.name

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from cotile._api.client import ClientBase
+from cotile._api.client_base import ClientBase
 from cotile._api.handle import ModelHandle
 from cotile._api.model import ModelBase
 from cotile._api.program import Kernel, Program

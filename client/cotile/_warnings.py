@@ -26,3 +26,11 @@ def warn(text: str, category: type[Warning] = RuntimeWarning) -> None:
         _printed.add(text)
         with suppress(OSError, ValueError):  # The program may have closed it.
             print(f"cotile: warning: {printable(text)}", file=sys.stderr)
+
+
+def warn_without_raising(text: str) -> None:
+    """As `warn`, but a warning that a filter has made an error is only shown."""
+    try:
+        warn(text)
+    except RuntimeWarning as warning:
+        warnings.showwarning(warning, RuntimeWarning, __file__, 0)

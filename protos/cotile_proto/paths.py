@@ -1,5 +1,6 @@
 """Where a daemon lives when nobody says. The client and the daemon must agree on it."""
 
+import ipaddress
 import os
 import re
 import stat
@@ -56,6 +57,15 @@ def make_private_folder(folder: str) -> None:
         raise PermissionDenied(
             f"{folder} is not a folder that only this user can write to; remove it, or set XDG_RUNTIME_DIR"
         )
+
+
+def is_loopback(address: str) -> bool:
+    """Whether HOST:PORT stays on this host. Beyond it, both sides use TLS."""
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def user_cache() -> str:

@@ -39,7 +39,17 @@ def fields(data: Data, position: int, end: int) -> Iterator[Field]:
 
 def delimited(number: int, body: bytes) -> bytes:
     """A field with these bytes as its value."""
-    return _varint(number << 3 | _DELIMITED) + _varint(len(body)) + body
+    return prefix(number, len(body)) + body
+
+
+def prefix(number: int, size: int) -> bytes:
+    """What comes before a field's value of so many bytes."""
+    return _varint(number << 3 | _DELIMITED) + _varint(size)
+
+
+def integer(number: int, value: int) -> bytes:
+    """A field with this value, which is not negative."""
+    return _varint(number << 3) + _varint(value)
 
 
 def _varint(value: int) -> bytes:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cotile_proto import wire
 from cotile_proto.tensors import dtypes
 
 Array = NDArray[Any]
@@ -17,19 +18,13 @@ _Field = tuple[int, int | str | bytes]
 _Type = tuple[type, Sequence[int | str]]
 
 
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
-
-
 def _message(*fields: _Field) -> bytes:
-    parts = []
-    for number, value in fields:
-        if isinstance(value, int):
-            parts += [_varint(number << 3), _varint(value)]
-        else:
-            data = value.encode() if isinstance(value, str) else value
-            parts += [_varint(number << 3 | 2), _varint(len(data)), data]
-    return b"".join(parts)
+    return b"".join(
+        wire.integer(number, value)
+        if isinstance(value, int)
+        else wire.delimited(number, value.encode() if isinstance(value, str) else value)
+        for number, value in fields
+    )
 
 
 def _element(dtype: Any) -> int:

@@ -7,6 +7,7 @@ import typer
 
 from cotile._cli import (
     admin,
+    cache,
     check,
     clients,
     compiling,
@@ -50,7 +51,7 @@ for _command in (
     app.command()(_command)
 app.command(context_settings=starting.SETTINGS)(starting.start)
 app.command("exec", context_settings=execute.SETTINGS)(execute.execute)
-app.add_typer(admin.cache, name="cache")
+app.add_typer(cache.commands, name="cache")
 
 
 def _version(asked: bool) -> None:

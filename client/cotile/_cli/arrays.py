@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from cotile import NodeArg
-from cotile_proto.errors import InvalidArgument, NotFound, StorageError
+from cotile._cli.common import replacing
+from cotile_proto.errors import InvalidArgument, NotFound
 from cotile_proto.tensors import dtypes
 from cotile_proto.text import listed
 
@@ -64,18 +65,11 @@ def write_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
     single = path.suffix.lower() == ".npy"
     if single and len(arrays) != 1:
         raise InvalidArgument(f"a .npy file holds one array; write {listed(arrays)} to .npz, or choose with --only")
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with draft.open("wb") as file:
-            if single:
-                np.save(file, next(iter(arrays.values())))
-            else:
-                with zipfile.ZipFile(file, "w") as archive:  # np.savez takes some names for its own keywords.
-                    for name, array in arrays.items():
-                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                            np.save(member, array)
-        draft.replace(path)
-    except OSError as error:
-        if draft.exists():
-            draft.unlink()
-        raise StorageError(f"{str(path)!r} cannot be written: {error.strerror}") from None
+    with replacing(path) as draft, draft.open("wb") as file:
+        if single:
+            np.save(file, next(iter(arrays.values())))
+        else:
+            with zipfile.ZipFile(file, "w") as archive:  # np.savez takes some names for its own keywords.
+                for name, array in arrays.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)

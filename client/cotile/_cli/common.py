@@ -1,8 +1,10 @@
-"""What the commands share: options, connecting, and printing text that others chose."""
+"""What the commands share: options, connecting, writing files, and printing text that others chose."""
 
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,7 +12,7 @@ import typer
 import cotile
 from cotile._cli.tables import Table
 from cotile_proto import options, terminal
-from cotile_proto.errors import InvalidArgument
+from cotile_proto.errors import InvalidArgument, StorageError
 from cotile_proto.text import printable
 
 Address = Annotated[
@@ -33,6 +35,25 @@ def complain(text: str) -> None:
 def running(address: str | None) -> cotile.Client:
     """Connects to a daemon that is running. It starts none, and opens no tile."""
     return cotile.connect(address, "", autostart=False, reconnect=0, lts=False, tile=0)
+
+
+def on_demand(address: str | None) -> cotile.Client:
+    """Connects to the daemon, and starts the user's own if none runs. It opens no tile."""
+    return cotile.connect(address, "", lts=False, tile=0)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a path to write to, which takes the place of `path` if the block ends well."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        try:
+            yield draft
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(f"{str(path)!r} cannot be written: {error.strerror}") from None
 
 
 def pairs(flag: str, items: Iterable[str] | None) -> dict[str, str]:

@@ -6,8 +6,18 @@ from typing import Annotated
 
 import typer
 
-import cotile
-from cotile._cli.common import Address, Bounds, Device, Options, compile_options, complain, pairs, show, table
+from cotile._cli.common import (
+    Address,
+    Bounds,
+    Device,
+    Options,
+    compile_options,
+    complain,
+    on_demand,
+    pairs,
+    show,
+    table,
+)
 from cotile._cli.kernels import compile_kernels
 from cotile._discovery import options
 from cotile_proto.errors import InvalidArgument
@@ -79,7 +89,7 @@ def compile(
     sizes, targets = _dimension_sets(pairs("--dim", dim)), _targets(target or [], device)
     # On a terminal the SDK shows a progress bar.
     progress = None if sys.stderr.isatty() else lambda stage: complain(f"{stage}...")
-    with cotile.connect(address, "", lts=False, tile=0) as client:
+    with on_demand(address) as client:
         result = client.compile(models, output, targets, dims=sizes, progress=progress, **options)  # type: ignore[arg-type]
     show(f"{result.kind.replace('_', ' ')} for {'; '.join(result.targets)}" + " (from the cache)" * result.cached)
     show("", table(("FILE", "SIZE>"), [(path, format_size(path.stat().st_size)) for path in result.files]))

@@ -9,12 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from cotile_proto.hardware import accelerator_vendors
+from cotile_proto.hardware import INTEL, accelerator_vendors
 from cotile_proto.paths import install_hint
 
 #: Level Zero's version in Intel's long-term-servicing stack. Some desktop builds have it too.
 LTS_VERSION = "1.6.33578"
-_INTEL = "0x8086"
 _LEAST_ONNXRUNTIME = (1, 31)
 _ONNXRUNTIMES = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino")
 _EXTRAS = {"openvino": "openvino", "qnn": "onnxruntime-qnn", "sycl": "dpctl"}
@@ -64,7 +63,8 @@ def hardware(root: Path, uid: int) -> Iterator[Diagnostic]:
         yield _access(node, f"/{node.relative_to(root)}", uid)
         gpu = node.parent.name == "dri"
         with suppress(OSError):
-            if _INTEL in (root / "sys/class" / ("drm" if gpu else "accel") / node.name / "device/vendor").read_text():
+            vendor = root / "sys/class" / ("drm" if gpu else "accel") / node.name / "device/vendor"
+            if hex(INTEL) in vendor.read_text():
                 libraries.add("gpu" if gpu else "npu")
     for kind in sorted(libraries):
         if found := _level_zero(root, kind):

@@ -4,11 +4,10 @@ import os
 import re
 from pathlib import Path
 
-import cotile
 from cotile._api.compile import compile_program
 from cotile._api.program import build_options
-from cotile._cli.common import complain, show
-from cotile_proto.errors import InvalidArgument, NotFound, StorageError
+from cotile._cli.common import complain, on_demand, replacing, show
+from cotile_proto.errors import InvalidArgument, NotFound
 from cotile_proto.text import format_size, listed
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
@@ -20,18 +19,11 @@ def compile_kernels(source: Path, output: Path | None, options: str, address: st
     path = output if output and output.suffix == ".spv" else (output or Path()) / name
     text = _read(source)
     request = build_options(options, _headers(source.parent, text))
-    with cotile.connect(address, "", lts=False, tile=0) as client:
+    with on_demand(address) as client:
         module, record = compile_program(client._connection, text, request)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
+    with replacing(path) as draft:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(module)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise StorageError(f"{str(path)!r} cannot be written: {error.strerror}") from None
+        draft.write_bytes(module)
     kernels = listed(kernel.name for kernel in record.kernels)
     show(f"{path}: {format_size(len(module))} of SPIR-V ({record.built_by['generator']}), with {kernels}")
     for warning in record.warnings:

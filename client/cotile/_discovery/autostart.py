@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from typing import TypeVar
 
 from cotile._discovery import environment, exec_settings
 from cotile._discovery.options import ConnectOptions
-from cotile._warnings import warn
+from cotile._warnings import warn_without_raising
 from cotile_proto import batch_jobs, paths, processes
 from cotile_proto.errors import Error, Unavailable, Unsupported
 
@@ -111,14 +110,11 @@ def _last_line(log: str) -> str:
 
 def _warn_of_a_short_life() -> None:
     if why := environment.why_it_ends_with_the_step():
-        try:
-            warn(
-                f"the daemon on {os.uname().nodename} will end with this step, not with the job, because {why}; "
-                "to keep it for later steps, run `cotiled` on each host as a background step of the job's script, "
-                "then `cotile wait`"
-            )
-        except RuntimeWarning as warning:  # A filter made it an error, which would fail one rank of many.
-            warnings.showwarning(warning, RuntimeWarning, __file__, 0)
+        warn_without_raising(  # An error would fail one rank of many.
+            f"the daemon on {os.uname().nodename} will end with this step, not with the job, because {why}; "
+            "to keep it for later steps, run `cotiled` on each host as a background step of the job's script, "
+            "then `cotile wait`"
+        )
 
 
 @contextmanager

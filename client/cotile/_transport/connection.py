@@ -3,7 +3,6 @@
 import itertools
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -13,7 +12,7 @@ from cotile._transport.link import Link, Notices
 from cotile._transport.retry import retrying
 from cotile._transport.waiting import Waiter, finish
 from cotile._transport.worker import WorkerConnection
-from cotile._warnings import warn
+from cotile._warnings import warn_without_raising
 from cotile_proto.errors import Error, InvalidArgument, PermissionDenied, Unavailable, from_failure
 from cotile_proto.retry import RetryPolicy
 from cotile_proto.v1.service_pb2 import Loaded, OpenTile, Reply, Request
@@ -155,10 +154,7 @@ def _notices(reference: "weakref.ref[Connection]") -> Notices:
 
     def hear(reply: Reply) -> None:
         if reply.HasField("warning"):
-            try:
-                warn(reply.warning)
-            except RuntimeWarning as warning:  # A filter made it an error, which on this thread would end the link.
-                warnings.showwarning(warning, RuntimeWarning, __file__, 0)
+            warn_without_raising(reply.warning)  # On this thread, an error would end the link.
         elif reply.HasField("printed"):
             with suppress(Exception):  # A closed standard output must not end the link.
                 print(reply.printed, end="", flush=True)

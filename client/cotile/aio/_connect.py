@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 from numpy.typing import DTypeLike, NDArray
 
 from cotile._api import client as plain
+from cotile._api.client_base import ClientBase
 from cotile._api.command_list import CommandList
 from cotile._api.compile import CompileResult
 from cotile._api.model import ModelBase
@@ -64,7 +65,7 @@ class Connecting(Coroutine[Any, Any, "Client"]):
         await self._client.close()
 
 
-class Client(plain.ClientBase):
+class Client(ClientBase):
     """As `cotile.Client`. Any number of tasks may use it at once."""
 
     def __init__(self, connection: Connection, priority: int, transport: str) -> None:

@@ -4,7 +4,6 @@ import codecs
 import dataclasses
 import difflib
 import grp
-import ipaddress
 import json
 import os
 import pwd
@@ -209,14 +208,6 @@ def _model(what: str, value: Any, base: Path) -> dict[str, Any]:
     return {"path": path, "device": device, **model}
 
 
-def is_loopback(address: str) -> bool:
-    host = address.rpartition(":")[0].strip("[]")
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
 def read_token(path: str) -> str:
     try:
         token = Path(path).read_text(encoding="utf-8-sig").strip()
@@ -236,7 +227,7 @@ def consistent(settings: Settings) -> Settings:
         raise InvalidArgument("tls_cert and tls_key go together, and tls_client_ca needs both")
     guarded = settings.tls_cert and (settings.token_file or settings.tls_client_ca)
     for name, address in (("listen", settings.listen), ("http_listen", settings.http_listen)):
-        if address and not is_loopback(address) and not guarded:
+        if address and not paths.is_loopback(address) and not guarded:
             raise InvalidArgument(
                 f"{name}: {address} is beyond loopback, which needs TLS (tls_cert and tls_key) "
                 "and either token_file or tls_client_ca"

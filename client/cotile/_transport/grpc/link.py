@@ -1,6 +1,5 @@
 """A link on the gRPC transport: one Attach stream carries everything."""
 
-import ipaddress
 import queue
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -16,7 +15,7 @@ from cotile._transport.grpc import fork
 from cotile._transport.link import DAEMON_GONE, Link, Notices
 from cotile._transport.waiting import Waiter, WaitList
 from cotile._transport.worker import MOST_RUNS, WORKER_GONE, RunSpec, WorkerConnection
-from cotile_proto import blobs
+from cotile_proto import blobs, paths
 from cotile_proto.errors import DeviceLost, Error, InvalidArgument, Unavailable, from_failure
 from cotile_proto.ipc import packets
 from cotile_proto.tensors import codec
@@ -45,20 +44,12 @@ class Credentials(NamedTuple):
     client_key: str
 
 
-def _is_loopback(address: str) -> bool:
-    host = address.rpartition(":")[0].strip("[]")
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
 def _open_channel(address: str, credentials: Credentials) -> grpc.Channel:
     fork.suit_gevent()
     if bool(credentials.client_cert) != bool(credentials.client_key):
         raise InvalidArgument("client_cert and client_key go together; give both, or neither")
     # Beyond loopback a daemon always has TLS, and a token must never go there in clear text.
-    if address.startswith("unix:") or (_is_loopback(address) and not (credentials.ca or credentials.client_cert)):
+    if address.startswith("unix:") or (paths.is_loopback(address) and not (credentials.ca or credentials.client_cert)):
         return grpc.insecure_channel(address, _OPTIONS)
     try:
         ca, key, cert = (

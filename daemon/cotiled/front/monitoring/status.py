@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -39,6 +39,19 @@ class Client(Protocol):
     rank: int | None
     greeted: bool
     handles: HandleTable
+
+
+def describe_client(client: Client) -> ClientStatus:
+    """Who a client is, for a viewer who may know."""
+    return ClientStatus(
+        id=client.id,
+        pid=client.identity.pid,
+        uid=client.identity.uid,
+        name=client.name,
+        transport=client.transport,
+        job=client.job,
+        rank=client.rank,
+    )
 
 
 def policy_of(settings: Settings) -> Policy:
@@ -137,21 +150,25 @@ class StatusReporter:
                 if client.id in pushed:
                     shown.MergeFrom(pushed[client.id])
                 if viewer is None or viewer.identity.uid is not None or viewer.owner == client.owner:
-                    shown.MergeFrom(ClientStatus(pid=client.identity.pid, uid=client.identity.uid, name=client.name))
-                    shown.MergeFrom(ClientStatus(job=client.job, rank=client.rank))
+                    shown.MergeFrom(describe_client(client))
 
     def _add_models(self, result: Status, restricted: Client | None) -> None:
         """Adds the models and programs. `restricted` is a viewer who sees only named models and its own."""
         pushed = {entry.id: entry for worker in self.placement.workers.values() for entry in worker.statistics.models}
         labels = distinct_labels([each for each in self.instances.all.values() if each.process], restricted)
-        holders = [{handle.instance.id for handle in client.handles.all.values()} for client in self.clients()]
+        holders = Counter(
+            each for client in self.clients() for each in {handle.instance for handle in client.handles.all.values()}
+        )
+        names_by_key = defaultdict(list)
+        for name, named in sorted(self.registry.all.items()):
+            names_by_key[named.instance.key].append(name)
         for instance in self.instances.all.values():
-            names = sorted(name for name, named in self.registry.all.items() if named.instance.key == instance.key)
+            names = names_by_key[instance.key]
             visible = not restricted or names or restricted.owner in instance.owners
             if instance.process and (record := instance.record):
                 model = ModelStatus(id=instance.id, names=names, device=instance.worker.device.name)
                 model.precision = record.precision
-                model.clients = sum(instance.id in held for held in holders)
+                model.clients = holders[instance]
                 model.MergeFrom(pushed.get(instance.id, ModelStatus(not_merged=record.signature.unmergeable)))
                 if visible:
                     model.label, model.digest = labels[instance.id], instance.source.main.digest

@@ -14,7 +14,7 @@ from cotile_proto.v1.trace_pb2 import Phase
 from cotiled.config.settings import LiveSettings, MiB
 from cotiled.front.lifecycle import Lifecycle
 from cotiled.front.models.instances import Instances
-from cotiled.front.monitoring.status import Client, StatusReporter
+from cotiled.front.monitoring.status import Client, StatusReporter, describe_client
 from cotiled.front.supervisor.placement import Attachment, Placement
 from cotiled.front.supervisor.process import ChildProcess
 from cotiled.front.supervisor.worker import Worker
@@ -71,16 +71,7 @@ class _Recording:
     def note(self, client: Client) -> None:
         """Keeps a client's description, since it may leave before the trace ends."""
         if self.sees(client.identity.user) and len(self.clients) < _MOST_SPANS:
-            pid, uid = client.identity.pid, client.identity.uid
-            self.clients[client.id] = ClientStatus(
-                id=client.id,
-                pid=pid,
-                uid=uid,
-                name=client.name,
-                transport=client.transport,
-                job=client.job,
-                rank=client.rank,
-            )
+            self.clients[client.id] = describe_client(client)
 
 
 class Tracer:
@@ -187,8 +178,8 @@ class Tracer:
     def _name_of(self, model: int) -> str:
         """A model's name if it has one, or else its label."""
         names = (name for name, named in self._reporter.registry.all.items() if named.instance.id == model)
-        labels = (each.source.label for each in self._instances.all.values() if each.id == model)
-        return next(names, "") or next(labels, "")
+        instance = self._instances.all.get(model)
+        return next(names, instance.source.label if instance else "")
 
     def _log(self, worker: Worker, slow: SlowRequest) -> None:
         span, seconds = slow.span, slow.seconds

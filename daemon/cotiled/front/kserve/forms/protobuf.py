@@ -15,7 +15,6 @@ D = TypeVar("D", bound=Data)
 
 RAW_INPUTS = ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 RAW_OUTPUTS = ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
-_LENGTH_DELIMITED = 2
 #: Stepping over a field costs about as much as decoding this many bytes.
 _FIELD_COST = 32
 _MALFORMED = "that was no ModelInferRequest"
@@ -49,12 +48,8 @@ def read_within(most: int, message: Data) -> InferRequest | None:
 
 
 def field(number: int, pieces: Sequence[D]) -> list[bytes | D]:
-    """A field with these bytes, in pieces. Its number is below 16."""
-    prefix, length = [number << 3 | _LENGTH_DELIMITED], size_of(pieces)
-    while length >= 0x80:
-        prefix.append(length & 0x7F | 0x80)
-        length >>= 7
-    return [bytes([*prefix, length]), *pieces]
+    """A field with these bytes, in pieces."""
+    return [wire.prefix(number, size_of(pieces)), *pieces]
 
 
 def write(head: Message, number: int, raw: Iterable[Sequence[D]]) -> list[bytes | D]:
