@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from cotile_proto.errors import Error
 from cotile_proto.v1.internal_pb2 import Analyse, Command, SetSignature
 from cotile_proto.v1.model_pb2 import Signature
-from cotiled.front.models.instances import BACKGROUND_DELAY, ModelInstance
+from cotiled.front.models.instance import BACKGROUND_DELAY, ModelInstance
 from cotiled.front.models.sources import Sources
 from cotiled.front.supervisor.jobs import Jobs
 from cotiled.front.tasks import spawn

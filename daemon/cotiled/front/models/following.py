@@ -10,7 +10,8 @@ from cotile_proto.text import listed
 from cotile_proto.v1.model_pb2 import Port, Signature
 from cotile_proto.v1.service_pb2 import Loaded, LoadRequest, Reply
 from cotiled.front.models.handles import HandleTable, ModelHandle
-from cotiled.front.models.instances import Instances, ModelInstance, Reference
+from cotiled.front.models.instance import ModelInstance, Reference
+from cotiled.front.models.instances import Instances
 from cotiled.front.models.sources import Incomplete
 from cotiled.front.supervisor.devices import kind_of
 from cotiled.front.tasks import Progress

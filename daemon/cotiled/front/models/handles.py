@@ -12,7 +12,8 @@ from cotile_proto.v1.service_pb2 import Loaded, Reply, Serving
 from cotiled.config.settings import LiveSettings
 from cotiled.front.models.analyses import Analyses
 from cotiled.front.models.caveats import seed_caveats
-from cotiled.front.models.instances import Instances, ModelInstance, Reference
+from cotiled.front.models.instance import ModelInstance, Reference
+from cotiled.front.models.instances import Instances
 from cotiled.front.supervisor.placement import Attachment
 from cotiled.front.supervisor.process import ChildProcess
 from cotiled.front.tasks import Progress

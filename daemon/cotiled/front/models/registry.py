@@ -19,7 +19,7 @@ from cotiled.config.settings import LiveSettings
 from cotiled.front.identity import Identity
 from cotiled.front.models.following import Followers, NamedModel, warning_for
 from cotiled.front.models.handles import HandleLoader, HandleTable, ModelHandle
-from cotiled.front.models.instances import Reference
+from cotiled.front.models.instance import Reference
 from cotiled.front.models.sources import Incomplete, Sources, files_of
 from cotiled.front.supervisor.devices import kind_of
 from cotiled.front.supervisor.placement import Placement
@@ -183,7 +183,7 @@ class Registry:
 
     def _let_go(self, named: NamedModel) -> None:
         named.reference.close()
-        if not named.instance.references and named.instance.id in self._instances.all:
+        if not named.instance.references and not named.instance.unloaded:
             self._instances.unload(named.instance)
 
     async def remove(self, identity: Identity, name: str) -> None:

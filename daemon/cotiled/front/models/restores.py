@@ -27,7 +27,7 @@ class Restores:
         self._asked = 0
         self._slots = Slots(_AT_ONCE)
 
-    async def in_turn(self, load: Callable[[], Awaitable[T]]) -> T:
+    async def in_slot(self, load: Callable[[], Awaitable[T]]) -> T:
         """Loads a model when a slot is free. Users and clients share those fairly, as they do the compile slots."""
         return await self._slots.run(requester.get(Requester("")), load, lambda: None)
 

@@ -18,7 +18,8 @@ from cotile_proto.v1.model_pb2 import Record
 from cotiled import drivers, host
 from cotiled.drivers.common.variants import CANNOT_SHARE, VERSION
 from cotiled.front.models.compiler import Compiler
-from cotiled.front.models.instances import Instances, ModelInstance
+from cotiled.front.models.instance import ModelInstance
+from cotiled.front.models.instances import Instances
 from cotiled.front.supervisor.jobs import Jobs
 from cotiled.front.tasks import close_on_thread, leased
 from cotiled.logs import log
@@ -66,7 +67,7 @@ class Variants:
 
     async def _shared(self, instance: ModelInstance, load: LoadEngine) -> bool:
         """Points the load at a variant in the model's own entry, and returns whether that was there already."""
-        entry, size = instance.entries[b""], load.wanted.batch.size
+        entry, size = instance.entry, load.wanted.batch.size
         if entry.record.provisional or entry.record.kind != Record.OPTIMIZED_ONNX:
             raise Unsupported(CANNOT_SHARE)
         if not (cached := await asyncio.to_thread(_is_sound, path := _path(entry, size))):
@@ -84,7 +85,7 @@ class Variants:
             raise LimitExceeded("the host has no memory to spare for a variant's copy of its weights")
         recipe = instance.recipe._replace(batch=load.wanted.batch.size)
         entry, cached = await self._compiler.entry(recipe, instance.owners[0], lambda _: None)
-        instance.entries[load.wanted.SerializeToString()] = entry
+        instance.keep_entry(load.wanted.SerializeToString(), entry)
         load.folder = str(entry.files)
         load.record.CopyFrom(entry.record)
         return cached

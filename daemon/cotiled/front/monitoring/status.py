@@ -18,7 +18,8 @@ from cotiled.front.advice import advice
 from cotiled.front.identity import Identity
 from cotiled.front.lifecycle import Lifecycle
 from cotiled.front.models.handles import HandleTable
-from cotiled.front.models.instances import Instances, ModelInstance
+from cotiled.front.models.instance import ModelInstance
+from cotiled.front.models.instances import Instances
 from cotiled.front.models.registry import Registry
 from cotiled.front.models.sources import key_of
 from cotiled.front.monitoring.warnings import Warnings
