@@ -1,4 +1,4 @@
-"""`cotile policy`, `cotile reload`, `cotile drain` and `cotile stop`."""
+"""`cotile policy`, `cotile reload`, `cotile disconnect`, `cotile drain` and `cotile stop`."""
 
 import json
 import math
@@ -13,9 +13,10 @@ import typer
 
 import cotile
 from cotile._cli.common import Address, Json, complain, running, show
-from cotile._cli.reports import describe_policy
+from cotile._cli.formats import describe_policy
+from cotile_proto.errors import InvalidArgument, NotFound
 from cotile_proto.text import listed, parse_bool, parse_seconds
-from cotile_proto.v1.service_pb2 import DrainRequest, ReloadRequest, Request, StopRequest
+from cotile_proto.v1.service_pb2 import DisconnectRequest, DrainRequest, ReloadRequest, Request, StopRequest
 
 
 def policy(
@@ -46,6 +47,25 @@ def reload(
     for name, why in sorted(done.failed.items()):
         complain(f"the model named {name!r} could not be loaded: {why}")
     raise typer.Exit(bool(done.failed))
+
+
+def disconnect(
+    client_id: Annotated[
+        int | None, typer.Argument(metavar="ID", min=1, max=2**63, help="The client's ID in `cotile status`.")
+    ] = None,
+    pid: Annotated[int | None, typer.Option("--pid", metavar="PID", help="All the clients of this process.")] = None,
+    address: Address = None,
+) -> None:
+    """End a client's connection, cancel its work, and free all that it holds."""
+    if (client_id is None) == (pid is None):
+        raise InvalidArgument("give either a client's ID, from `cotile status`, or --pid")
+    with running(address) as own:
+        key, wanted = ("id", client_id) if pid is None else ("pid", pid)
+        if not (chosen := [client for client in own.status()["clients"] if client[key] == wanted]):
+            raise NotFound(f"no client has the {key.upper()} {wanted}; `cotile status` lists them")
+        for client in chosen:
+            own._ask(Request(disconnect=DisconnectRequest(client=client["id"])))
+            show(f"disconnected client {client['id']} ({client['name']})")
 
 
 def stop(address: Address = None) -> None:

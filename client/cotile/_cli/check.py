@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from cotile._cli.common import Address, Device, Json
-from cotile._cli.reports import describe_facts, describe_policy, format_duration
+from cotile._cli.formats import describe_facts, describe_policy, format_duration
 from cotile_proto.errors import InvalidArgument, Timeout
 from cotile_proto.options import choice
 from cotile_proto.text import format_size, parse_seconds, printable

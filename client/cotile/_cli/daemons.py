@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cotile._cli.common import Json, show, table
-from cotile._cli.reports import format_uptime
+from cotile._cli.formats import format_uptime
 from cotile_proto import paths, processes
 from cotile_proto.processes import Process
 

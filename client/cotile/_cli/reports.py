@@ -4,56 +4,20 @@ import json
 from collections import defaultdict
 from typing import Any
 
-import cotile
 from cotile._api.reports import plain
-from cotile._cli.clients import identity, identity_columns, user_name
-from cotile._cli.common import Address, Json, complain, running, show, table
+from cotile._cli.common import Address, Json, complain, on_demand, running, show, table
+from cotile._cli.formats import (
+    describe_facts,
+    describe_memory,
+    describe_policy,
+    identity,
+    identity_columns,
+    model_name,
+    user_name,
+)
 from cotile._cli.tables import Table
 from cotile_proto.text import format_size
 from cotile_proto.v1.service_pb2 import DevicesRequest, Request
-
-
-def describe_policy(policy: dict[str, bool]) -> str:
-    return ", ".join(f"{name.replace('_', '-')} {'on' if on else 'off'}" for name, on in policy.items())
-
-
-def format_uptime(seconds: float) -> str:
-    whole = int(seconds)
-    return f"{whole // 3600}:{whole // 60 % 60:02}:{whole % 60:02}"
-
-
-def format_duration(seconds: float | None) -> str | None:
-    if seconds is None:
-        return None
-    size, unit = (seconds, "s") if seconds >= 1 else (seconds * 1e3, "ms") if seconds >= 1e-3 else (seconds * 1e6, "us")
-    return f"{size:.{size < 10:d}f}{unit}"
-
-
-def describe_facts(facts: dict[str, Any]) -> str:
-    """Puts a device's `limits` or `details` into words."""
-    return ", ".join(
-        f"{name.removesuffix('_bytes').replace('_', ' ')} "
-        + (format_size(value) if name.endswith("_bytes") and isinstance(value, int) else str(value))
-        for name, value in sorted(facts.items())
-    )
-
-
-def describe_memory(device: dict[str, Any], moved: dict[str, Any], seconds: float | None = None) -> list[str]:
-    """A line on a device's own memory, if it has any: how full it is, and the bytes that crossed to and from it.
-
-    Those are the counts in `moved`, or their rates over `seconds`.
-    """
-    memory, ways, parts = device["memory"], ("bytes_to_device", "bytes_from_device"), []
-    if memory["device_total_bytes"]:
-        parts.append(f"{format_size(memory['device_used_bytes'])} of {format_size(memory['device_total_bytes'])} used")
-    if any(device["usage"][way] for way in ways):
-        there, back = (f"{format_size(moved[way] / seconds)}/s" if seconds else format_size(moved[way]) for way in ways)
-        parts.append(f"{there} to the device, {back} from it")
-    return [f"{device['name']}: {'; '.join(parts)}"] if parts else []
-
-
-def model_name(model: dict[str, Any]) -> str:
-    return ", ".join(model["names"]) or model["label"] or "(another user's)"
 
 
 def _describe_user(user: str) -> str | None:
@@ -109,7 +73,7 @@ def status(address: Address = None, as_json: Json = False) -> None:
 
 def devices(address: Address = None, as_json: Json = False) -> None:
     """List the devices that can run, and the targets that can be compiled for."""
-    with cotile.connect(address, "", lts=False, tile=0) as client:
+    with on_demand(address) as client:
         found = plain(client._ask(Request(devices=DevicesRequest())).devices)
     if as_json:
         print(json.dumps(found["devices"], indent=2))

@@ -11,7 +11,7 @@ import typer
 
 import cotile
 from cotile._cli.common import Address, complain, running, show
-from cotile._cli.reports import describe_policy
+from cotile._cli.formats import describe_policy
 from cotile._discovery import autostart, environment, services
 from cotile_proto import batch_jobs, paths
 from cotile_proto.errors import InvalidArgument, Unavailable

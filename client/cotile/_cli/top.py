@@ -15,9 +15,16 @@ from typing import Annotated, Any
 import typer
 
 import cotile
-from cotile._cli.clients import identity, identity_columns
 from cotile._cli.common import Address, render, running, styled
-from cotile._cli.reports import describe_memory, describe_policy, format_duration, format_uptime, model_name
+from cotile._cli.formats import (
+    describe_memory,
+    describe_policy,
+    format_duration,
+    format_uptime,
+    identity,
+    identity_columns,
+    model_name,
+)
 from cotile._cli.tables import Table
 from cotile_proto import terminal
 from cotile_proto.text import format_size
