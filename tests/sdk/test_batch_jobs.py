@@ -89,7 +89,9 @@ def test_under_flux_the_broker_stands_for_the_script(tmp_path):
     assert batch_jobs.script_of(rank) is None
 
 
-def test_a_jobs_daemon_keeps_its_flags_and_names_through_a_kill_and_leaves_nothing_behind(home, process_with):
+def test_a_jobs_daemon_keeps_its_flags_and_names_through_a_kill_and_a_drain_and_leaves_nothing_behind(
+    home, process_with
+):
     script = process_with(**(job := {"LSB_JOBID": JOB}))
     home.sockets.mkdir(0o700)
     for name in ("job-1x.sock.lock", "job-1x.sock.log"):  # An ended job's daemon was killed.
@@ -109,14 +111,17 @@ def test_a_jobs_daemon_keeps_its_flags_and_names_through_a_kill_and_leaves_nothi
 
     code = f"""
 import os, cotile
-client = cotile.connect()
-client.load("m.onnx", name="m")
-os.kill({first.pid}, 9)
+from cotile_proto.v1.service_pb2 import DrainRequest, Request
+with cotile.connect() as client:
+    client.load("m.onnx", name="m")
+    os.kill({first.pid}, 9)
+    client._ask(Request(drain=DrainRequest()))
+(client := cotile.connect()).model("m")
 print(client.status()["policy"]["lts"], client.model("m").run({{"x": [1]}})["y"])"""
     assert home.python(code, **options) == "True [2.]"
-    [second] = home.daemons()
+    [last] = home.daemons()
     script.communicate()
-    until(lambda: not alive(second.pid))
+    until(lambda: not alive(last.pid))
     assert not list(home.sockets.iterdir()) and not list(home.folder.glob("**/names-v1"))
 
 

@@ -59,7 +59,7 @@ def for_client(path: str, options: ConnectOptions, attach: Callable[[], T], *, a
 
     def launch() -> Launch:
         variables = environment.environment() | {paths.AUTOSTARTED: "1"}
-        # A daemon that was killed has left its settings. Its successor must not lose a policy that it had.
+        # A daemon that was killed or drained has left its settings. Its successor must not lose a policy that it had.
         succeeds = bool(again or batch_jobs.job_of(os.environ)) and os.path.exists(paths.settings_file(path))
         if succeeds:
             variables = {name: value for name, value in variables.items() if not name.startswith("COTILE_")}

@@ -67,8 +67,9 @@ _THREADS = 64
 
 def serve(settings: Settings, read_settings: Callable[[], Settings]) -> None:
     async def run() -> None:
-        await Service(settings, read_settings).run(files)
+        await Service(settings, read_settings, lifecycle).run(files)
 
+    lifecycle = Lifecycle()
     os.umask(0o077)
     descriptors.holder = "the daemon"
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Whoever started us may have blocked some.
@@ -77,7 +78,7 @@ def serve(settings: Settings, read_settings: Callable[[], Settings]) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     with closing(SocketFiles(settings)) as files:
         files.claim(parents=True)
-        with runtime_files.keeping(settings, files):
+        with runtime_files.keeping(settings, files, lifecycle.draining.is_set):
             uvloop.run(run())
 
 
@@ -93,10 +94,10 @@ async def _keep_leases() -> None:
 
 
 class Service:
-    def __init__(self, first: Settings, read_settings: Callable[[], Settings]) -> None:
+    def __init__(self, first: Settings, read_settings: Callable[[], Settings], lifecycle: Lifecycle) -> None:
         self._grace: asyncio.Timeout | None = None
         self._settings = settings = LiveSettings(first)
-        self._lifecycle = lifecycle = Lifecycle()
+        self._lifecycle = lifecycle
         self._store = ModelStore(Path(first.state_dir), Path(first.names_dir))
         self._cache = CompileCache(Path(first.cache_dir))
 

@@ -2,7 +2,7 @@
 
 import fcntl
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -13,8 +13,11 @@ from cotiled.front.server.sockets import SocketFiles
 
 
 @contextmanager
-def keeping(settings: Settings, files: SocketFiles) -> Iterator[None]:
-    """Records the settings for as long as the daemon runs. At a good exit, a job's daemon takes all its files away."""
+def keeping(settings: Settings, files: SocketFiles, drained: Callable[[], bool]) -> Iterator[None]:
+    """Records the settings for as long as the daemon runs. At a good exit, a job's daemon takes all its files away.
+
+    A drained daemon leaves them, since a client that waited may start its successor, which must not lose a policy.
+    """
     socket, record = Path(settings.socket), Path(paths.settings_file(settings.socket))
     if settings.socket != paths.user_socket():
         yield
@@ -25,10 +28,10 @@ def keeping(settings: Settings, files: SocketFiles) -> Iterator[None]:
         record.write_text(load.show(settings), errors="surrogateescape")
     try:
         yield
-        if settings.batch_job and files.is_claimed():
+        if settings.batch_job and files.is_claimed() and not drained():
             _remove(socket)
     finally:
-        if files.is_claimed():
+        if files.is_claimed() and not drained():
             record.unlink(missing_ok=True)
 
 
