@@ -46,7 +46,7 @@ class Command(_message.Message):
     ROOM_MADE_FIELD_NUMBER: _builtins.int
     PAUSE_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
-    JOURNAL_FIELD_NUMBER: _builtins.int
+    RUNNING_KERNELS_FIELD_NUMBER: _builtins.int
     TRACED_FIELD_NUMBER: _builtins.int
     ENDING_FIELD_NUMBER: _builtins.int
     DISCOVER_FIELD_NUMBER: _builtins.int
@@ -92,8 +92,8 @@ class Command(_message.Message):
     @_builtins.property
     def resume(self) -> _values_pb2.Empty: ...
     @_builtins.property
-    def journal(self) -> _values_pb2.Empty:
-        """It carries the file in which the worker notes the kernels that it is running: see cotiled/journal.py."""
+    def running_kernels(self) -> _values_pb2.Empty:
+        """It carries the file in which the worker notes those: see cotiled/running_kernels.py."""
 
     @_builtins.property
     def traced(self) -> Global___Traced:
@@ -134,7 +134,7 @@ class Command(_message.Message):
         room_made: _values_pb2.Empty | None = ...,
         pause: _values_pb2.Empty | None = ...,
         resume: _values_pb2.Empty | None = ...,
-        journal: _values_pb2.Empty | None = ...,
+        running_kernels: _values_pb2.Empty | None = ...,
         traced: Global___Traced | None = ...,
         ending: _values_pb2.Failure | None = ...,
         discover: _builtins.str = ...,
@@ -145,11 +145,11 @@ class Command(_message.Message):
         write_variant: Global___WriteVariant | None = ...,
         convert: Global___Convert | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "analyse", b"analyse", "build", b"build", "compile", b"compile", "convert", b"convert", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "ending", b"ending", "inspect", b"inspect", "journal", b"journal", "kind", b"kind", "load", b"load", "open", b"open", "pause", b"pause", "resume", b"resume", "room_made", b"room_made", "set_handle", b"set_handle", "set_signature", b"set_signature", "traced", b"traced", "unload", b"unload", "write_variant", b"write_variant"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "analyse", b"analyse", "build", b"build", "compile", b"compile", "convert", b"convert", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "ending", b"ending", "inspect", b"inspect", "kind", b"kind", "load", b"load", "open", b"open", "pause", b"pause", "resume", b"resume", "room_made", b"room_made", "running_kernels", b"running_kernels", "set_handle", b"set_handle", "set_signature", b"set_signature", "traced", b"traced", "unload", b"unload", "write_variant", b"write_variant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "analyse", b"analyse", "background", b"background", "build", b"build", "compile", b"compile", "convert", b"convert", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "ending", b"ending", "id", b"id", "inspect", b"inspect", "journal", b"journal", "kind", b"kind", "load", b"load", "open", b"open", "pause", b"pause", "resume", b"resume", "room_made", b"room_made", "set_handle", b"set_handle", "set_signature", b"set_signature", "settings", b"settings", "traced", b"traced", "unload", b"unload", "write_variant", b"write_variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admit", b"admit", "analyse", b"analyse", "background", b"background", "build", b"build", "compile", b"compile", "convert", b"convert", "discover", b"discover", "dismiss", b"dismiss", "drain", b"drain", "ending", b"ending", "id", b"id", "inspect", b"inspect", "kind", b"kind", "load", b"load", "open", b"open", "pause", b"pause", "resume", b"resume", "room_made", b"room_made", "running_kernels", b"running_kernels", "set_handle", b"set_handle", "set_signature", b"set_signature", "settings", b"settings", "traced", b"traced", "unload", b"unload", "write_variant", b"write_variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "admit", "load", "set_handle", "unload", "dismiss", "drain", "set_signature", "room_made", "pause", "resume", "journal", "traced", "ending", "discover", "inspect", "compile", "build", "analyse", "write_variant", "convert"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "admit", "load", "set_handle", "unload", "dismiss", "drain", "set_signature", "room_made", "pause", "resume", "running_kernels", "traced", "ending", "discover", "inspect", "compile", "build", "analyse", "write_variant", "convert"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

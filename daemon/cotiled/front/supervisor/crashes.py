@@ -12,15 +12,15 @@ from cotile_proto.errors import DeviceLost, to_failure
 from cotile_proto.ipc import packets
 from cotile_proto.text import listed
 from cotile_proto.v1.service_pb2 import Reply
-from cotiled import journal
+from cotiled import running_kernels
 
 
 class CrashReport:
     """For one process of a worker that runs kernels."""
 
     def __init__(self) -> None:
-        self.journal = packets.new_memfd()
-        os.ftruncate(self.journal, journal.SIZE)
+        self.memfd = packets.new_memfd()
+        os.ftruncate(self.memfd, running_kernels.SIZE)
         self._sockets: dict[int, socket.socket] = {}
 
     def hold(self, client: int, workers_end: socket.socket) -> None:
@@ -34,7 +34,7 @@ class CrashReport:
             sock.close()
 
     def running(self) -> dict[int, list[str]]:
-        return journal.read(self.journal)
+        return running_kernels.read(self.memfd)
 
     def tell(self, how: str, running: dict[int, list[str]]) -> None:
         """No client learns the names of another's kernels."""
@@ -54,4 +54,4 @@ class CrashReport:
                 sock.shutdown(socket.SHUT_RDWR)
                 while sock.recv(1, socket.MSG_DONTWAIT):  # To close it with requests unread would void the notice.
                     pass
-        os.close(self.journal)
+        os.close(self.memfd)

@@ -114,7 +114,7 @@ class Worker:
             opening.result()
             if KERNELS in self.device.capabilities:
                 self.crash_report = CrashReport()
-                await process.call(Command(journal=Empty()), self.crash_report.journal)
+                await process.call(Command(running_kernels=Empty()), self.crash_report.memfd)
             if process.ended.done():
                 raise ProcessEnded(describe_status(process.ended.result()))
         except BaseException as error:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from cotiled.drivers.base import Event, Stream
-from cotiled.journal import Journal
+from cotiled.running_kernels import RunningKernels
 from cotiled.tile.scheduling.cost import Cost
 from cotiled.tile.scheduling.loop import clock, unlocked
 from cotiled.tile.scheduling.printing import Printing
@@ -48,19 +48,19 @@ class Chains:
     """Runs chains. Each is one client's."""
 
     def __init__(self) -> None:
-        self.journal, self._printing = Journal(), Printing()
+        self.running_kernels, self._printing = RunningKernels(), Printing()
 
     @unlocked
     def execute(self, tasks: Sequence[Task]) -> int:
         """Submits tasks and waits for them. It stops after one that fails, and returns how many it has dealt with."""
-        entry = self.journal.enter(tasks[0].client, [name for task in tasks for name in task.kernels])
+        entry = self.running_kernels.enter(tasks[0].client, [name for task in tasks for name in task.kernels])
         try:
             if not (printer := next((task for task in tasks if task.on_print), None)):
                 return _submit_and_wait(tasks)
             with self._printing.captured(printer):
                 return _submit_and_wait(tasks)
         finally:
-            self.journal.leave(entry)
+            self.running_kernels.leave(entry)
 
 
 @unlocked

@@ -97,8 +97,8 @@ class Control:
                     self._answer(command.id)
                 except descriptors.OutOfDescriptors as error:
                     self._answer(command.id, error)
-            case "journal" if fd is not None:
-                self._executor.chains.journal.share(fd)
+            case "running_kernels" if fd is not None:
+                self._executor.chains.running_kernels.share(fd)
                 self._answer(command.id)
             case "traced":
                 self._recorder.trace(command.traced)

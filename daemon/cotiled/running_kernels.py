@@ -12,7 +12,7 @@ _SLOTS, _SLOT_BYTES = 64, 1024
 SIZE = _SLOTS * _SLOT_BYTES
 
 
-class Journal:
+class RunningKernels:
     """The worker's side. Any thread may use it."""
 
     def __init__(self) -> None:
