@@ -18,6 +18,7 @@ from cotiled.compile.analysis.annotation import facts_of
 from cotiled.compile.analysis.facts import Facts
 from cotiled.compile.batching import rewrite as rewriting
 from cotiled.drivers.common.contents import Contents
+from cotiled.drivers.openvino import library
 from tests import models
 from tests.compile.test_analysis import port
 
@@ -47,7 +48,11 @@ def rewrite(model, size, analysed=True):
 
 
 def run_together(variant, feeds):
-    return session(variant).run(None, {f"{n}:{name}": x for n, feed in enumerate(feeds) for name, x in feed.items()})
+    joined = {f"{n}:{name}": x for n, feed in enumerate(feeds) for name, x in feed.items()}
+    *results, faults = session(variant).run(None, joined)
+    if faults.any():
+        raise RuntimeError("the variant counted a fault")
+    return results
 
 
 def check(model, feeds, tolerance=1e-4, analysed=True):
@@ -145,7 +150,7 @@ def test_vectors_constants_and_outputs_listed_twice_keep_their_shapes(opset):
 @pytest.mark.parametrize("shape", [(1, 0), (0, 3), (0, 0)])
 def test_a_request_without_rows_fails_the_batch(opset, shape):
     model = parsed("g (float[b,n,8] x) => (float[b,n,8] y) { y = MatMul(x, w) }", opset, w=W)
-    with pytest.raises(Exception, match=r"out of data bounds|Reshape"):
+    with pytest.raises(Exception, match=r"a fault|Reshape"):
         run_together(rewrite(model, 2), [*sequences(3), {"x": np.zeros((*shape, WIDTH), "f")}])
 
 
@@ -163,8 +168,34 @@ def test_the_branches_of_a_merged_decoder_are_batched_and_requests_that_part_way
         assert (nodes["If"], nodes["MatMul"]) == (1, 3)
     for flags in ((True, False), (False, True)):
         feeds = [feed | {"cached": np.array([flag])} for feed, flag in zip(sequences(1, 1), flags, strict=True)]
-        with pytest.raises(Exception, match="out of data bounds"):
+        with pytest.raises(RuntimeError, match="a fault"):
             run_together(rewrite(model, 2), feeds)
+
+
+def test_requests_that_part_ways_or_have_no_rows_are_faults_on_openvino_too():
+    text = """g (float[b,n,8] x) => (float[b,n,8] y) { s = Shape(x) n = Gather(s, one) single = Equal(n, one)
+        y = If (single) <then_branch = t () => (float[b,n,8] p) { p = Neg(x) },
+                         else_branch = e () => (float[b,n,8] q) { q = MatMul(x, w) }> }"""
+    variant = library.core().read_model(rewrite(parsed(text, w=W, one=[1]), 2).SerializeToString())
+    compiled = library.core().compile_model(variant, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+
+    def run(*shapes):
+        return compiled.create_infer_request().infer([np.ones((*shape, WIDTH), "f") for shape in shapes])
+
+    assert_allclose((results := run((1, 2), (2, 3)))[1], np.ones((2, 3, WIDTH)) @ W, atol=1e-4)
+    assert results[2] == [0]
+    for shapes in (((1, 1), (1, 3)), ((1, 3), (1, 1)), ((1, 0), (2, 0))):
+        assert run(*shapes)[2] > 0
+
+
+def test_requests_whose_reshape_fails_do_not_shift_the_rows_of_those_between_them():
+    text = """g (float[1,n,8] x, float[1,m,8] z) => (float[1,m,8] y) {
+        p = MatMul(x, w) q = MatMul(z, w) s = Shape(z) r = Reshape(p, s) y = Add(r, q) }"""
+    lengths = (4, 6), (3, 3), (2, 2), (6, 4)
+    feeds = [{"x": models.weights(1, n, WIDTH), "z": models.weights(1, m, WIDTH)} for n, m in lengths]
+    check(parsed(text, w=W), feeds[1:3])
+    with pytest.raises(Exception, match="Reshape"):
+        run_together(rewrite(parsed(text, w=W), 4), feeds)
 
 
 def test_other_subgraphs_are_each_request_s_own_and_share_their_weights():

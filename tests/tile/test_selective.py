@@ -91,6 +91,7 @@ def test_openvino_s_cpu_compiles_two_variants_at_most(daemon):
     with daemon.connect("openvino:cpu") as client:
         model = client.load(source, batching=True)
         until(lambda: burst(daemon, client, model, source, feeds[:2]) == 2)
+        assert burst(daemon, client, model, source, steps((1, 0), (2, 0))) == 0, "empty inputs run alone"
         until(lambda: burst(daemon, client, model, source, feeds[:4]) and status_of(daemon, model)["variants"] == 2)
         until(lambda: burst(daemon, client, model, source, feeds) and 8 in refusals())
         assert (status_of(daemon, model)["variants"], status_of(daemon, model)["not_merged"]) == (2, "")

@@ -20,6 +20,7 @@ from cotile_proto.tensors.shapes import evaluate
 from cotile_proto.v1.model_pb2 import Formula, Signature
 from cotiled.compile.analysis import skeleton
 from cotiled.compile.analysis.batch_rules import RULES, Use
+from cotiled.drivers.common.contents import subgraphs
 from cotiled.drivers.common.randomness import DRAWING
 
 #: A size is judged by its values at these batch sizes, with every other free axis at `_EXTENT`.
@@ -145,7 +146,7 @@ class _Proof:
         self._defined.update(outputs)
         if op in DRAWING or (op == "Dropout" and self._trains(node)):
             return "is random"
-        if skeleton.subgraphs(node):
+        if subgraphs(node):
             return "runs a subgraph, which may mix the rows of a batch"
         carried = [name for name in node.input if name in self.carried]
         sizes = [index for index, name in enumerate(node.input) if name in self.sizes]

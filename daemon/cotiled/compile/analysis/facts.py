@@ -1,11 +1,11 @@
-"""What holds of a graph's values in every run whose inputs are as declared.
+"""What holds of a graph's values in every run that succeeds, and whose inputs are as declared.
 
 A size is a number, or an expression in the inputs' sizes. Sizes that are equal here are equal in the run.
 """
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Integers(NamedTuple):
@@ -18,7 +18,7 @@ class Integers(NamedTuple):
 
 @dataclass(frozen=True)
 class Facts:
-    shapes: dict[str, tuple[Hashable, ...]] = field(default_factory=dict)
+    shapes: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     integers: dict[str, Integers] = field(default_factory=dict)
     #: Those inside each If, by its first output and the name of the branch.
     branches: dict[tuple[str, str], "Facts"] = field(default_factory=dict)

@@ -12,6 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from cotile_proto.tensors.shapes import NAMELESS
 from cotile_proto.v1.model_pb2 import Formula, Port, Signature
+from cotiled.drivers.common.contents import subgraphs
 from cotiled.drivers.common.outline import outline
 
 #: A tensor with more elements than this holds weights, not sizes.
@@ -79,10 +80,6 @@ def opsets(model: ModelProto) -> dict[str, int]:
 
 def attributes(node: NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-
-
-def subgraphs(node: NodeProto) -> list[GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
 def integers(tensor: TensorProto) -> list[int] | None:

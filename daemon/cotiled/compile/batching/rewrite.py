@@ -4,6 +4,7 @@ Request 2's `x` is named `2:x`, a constant `c:NAME`, and a value of the rewrite'
 """
 
 import itertools
+import math
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
@@ -14,8 +15,9 @@ from cotiled.compile.analysis.facts import Facts
 from cotiled.compile.batching import operators
 from cotiled.compile.batching.quantized import Quantized, QuantizedRows, Weights
 from cotiled.compile.batching.rows import Rows, Writer
-from cotiled.compile.batching.slimming import read_inside, shorten_names, subgraphs, with_sizes_shared
-from cotiled.drivers.common.variants import batched_name
+from cotiled.compile.batching.slimming import read_inside, shorten_names, with_sizes_shared
+from cotiled.drivers.common.contents import subgraphs
+from cotiled.drivers.common.variants import FAULTS, batched_name
 
 _OLDEST_OPSET = 7
 #: From this IR version, an initializer need not be an input too.
@@ -33,7 +35,7 @@ def rewrite(model: ModelProto, size: int, facts: Facts) -> ModelProto:
     variant = ModelProto(ir_version=max(model.ir_version, _OLDEST_IR), opset_import=model.opset_import)
     variant.functions.extend(model.functions)
     scope = _Scope(Writer(variant.graph, opset, itertools.count()), size, facts)
-    scope.write(model.graph)
+    scope.write(model.graph, FAULTS)
     if not scope.products:
         raise Unsupported("it has no product with a constant matrix that keeps requests apart")
     shorten_names(variant)
@@ -63,7 +65,8 @@ class _Scope:
         self._quantized: dict[str, QuantizedRows] = {}
         self.products = 0
 
-    def write(self, source: GraphProto) -> None:
+    def write(self, source: GraphProto, faults: str) -> None:
+        """`faults` names the last output, which counts what has made the others wrong."""
         graph = self._graph
         graph.name = source.name or "batch"
         graph.initializer.extend(source.initializer)
@@ -83,6 +86,7 @@ class _Scope:
                 self._split(port.name)
                 if port.name in self._constants:
                     output.name = self._constant_output(port.name, request)
+        self._writer.output_faults(faults)
 
     def _constant_output(self, name: str, request: int) -> str:
         output = batched_name(name, request)
@@ -93,7 +97,7 @@ class _Scope:
     def _write_node(self, node: NodeProto) -> None:
         constants = self._constants
         operands = [name for name in node.input if name and name not in constants]
-        if any(subgraphs(node)):
+        if subgraphs(node):
             for name in (*operands, *read_inside(node)):
                 self._split(name)
             if not (operators.kind(node) == ("", "If") and self._write_branches(node)):
@@ -161,11 +165,14 @@ class _Scope:
         return found.pop() if len(found) == 1 and not self._joined.keys().isdisjoint(operands) else None
 
     def _regrouped(self, node: NodeProto) -> _Joined | None:
-        """The result of a Reshape that changes only the leading axes. Joined, that is its operand."""
+        """The result of a Reshape that changes only the leading axes. Joined, that is its operand.
+
+        The Reshape is then not run, so it must be one that cannot fail: a bad request would shift the others' rows.
+        """
         if operators.kind(node) != ("", "Reshape") or node.input[0] in self._constants:
             return None
         before, after = (self._facts.shapes.get(name) for name in (node.input[0], node.output[0]))
-        if not (before and after and before[-1] == after[-1]):
+        if not (before and after and before[-1] == after[-1] and math.prod(before) == math.prod(after)):
             return None
         self._rows_of(node.input[0])  # They may be what a later Reshape goes back to.
         rows = self._known_rows(node.output[0])
@@ -202,13 +209,15 @@ class _Scope:
             branch = written.attribute.add(name=attribute.name, type=AttributeProto.GRAPH).g
             facts = self._facts.branches.get((node.output[0], attribute.name), Facts())
             scope = _Scope(Writer(branch, writer.opset, writer.numbers), self._size, facts, self)
-            scope.write(attribute.g)
+            scope.write(attribute.g, writer.name())
             products += scope.products
         if products:
             self.products += products
             requests = range(self._size)
             written.input.append(writer.agreed([self._name(node.input[0], request) for request in requests]))
             written.output.extend(self._name(name, request) for request in requests for name in node.output)
+            written.output.append(faults := writer.name())
+            writer.faults.append(faults)
             self._graph.node.append(written)
         return bool(products)
 

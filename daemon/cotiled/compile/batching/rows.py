@@ -13,6 +13,8 @@ class Writer:
     def __init__(self, graph: GraphProto, opset: int, numbers: Iterator[int]) -> None:
         self.graph, self.opset, self.numbers = graph, opset, numbers
         self._constants: dict[Hashable, str] = {}
+        #: Vectors of counts. If any is not zero, the run's results are wrong.
+        self.faults: list[str] = []
 
     def name(self) -> str:
         return f"b{next(self.numbers)}"
@@ -49,15 +51,20 @@ class Writer:
         width = self.node("Gather", self.node("Shape", value), self.integer(-1))
         return self.node("Reshape", value, self.node("Concat", self.integer(-1), width, axis=0))
 
-    def zeros_unless(self, faults: str) -> str:
-        """A zero for each boolean. If one of those is true, an index is out of bounds and the run fails."""
-        return self.node("Gather", self.integer(0), self.node("Cast", faults, to=TensorProto.INT64))
+    def fault_if(self, flags: str) -> None:
+        """Counts a fault for each true element of a boolean vector."""
+        self.faults.append(self.node("Cast", flags, to=TensorProto.INT64))
 
     def agreed(self, conditions: Sequence[str]) -> str:
-        """The value that all these conditions have. If they differ, the run fails."""
+        """The first of these conditions. It is a fault if another differs."""
         vectors = [self.node("Reshape", condition, self.integer(1)) for condition in conditions]
-        zeros = self.zeros_unless(self.node("Xor", self.node("Concat", *vectors, axis=0), vectors[0]))
-        return self.node("Gather", vectors[0], self.node("Gather", zeros, self.integer(0)))
+        self.fault_if(self.node("Xor", self.node("Concat", *vectors, axis=0), vectors[0]))
+        return vectors[0]
+
+    def output_faults(self, name: str) -> None:
+        """Adds the output that counts the faults. No node could fail the run instead, since OpenVINO lets them pass."""
+        self.node("ReduceSum", self.node("Concat", self.integer(0), *self.faults, axis=0), output=name)
+        self.graph.output.append(helper.make_tensor_value_info(name, TensorProto.INT64, [1]))
 
 
 class Rows:
@@ -96,23 +103,20 @@ class Rows:
 
     @cached_property
     def _all_counts(self) -> str:
-        """A request without rows fails the run, because Reshape would take its size of 0 to mean another."""
-        writer = self._writer
-        counts = writer.node("Concat", *self.counts, axis=0)
-        if self._are_matrices:
-            return counts
-        empty = writer.node("Not", writer.node("Cast", counts, to=TensorProto.BOOL))
-        return writer.node("Add", counts, writer.zeros_unless(empty))
+        return self._writer.node("Concat", *self.counts, axis=0)
 
     @cached_property
     def _offsets(self) -> list[str]:
-        zero = self._writer.integer(0)
-        offsets = [zero, self._writer.node("Gather", self._all_counts, zero)]
+        offsets = [self._writer.integer(0), self.counts[0]]
         for count in self.counts[1:]:
             offsets.append(self._writer.node("Add", offsets[-1], count))
         return offsets
 
     @cached_property
     def _shapes(self) -> list[str]:
+        """A request without rows is a fault, because Reshape would take its size of 0 to mean another."""
         writer = self._writer
-        return [writer.node("Concat", writer.sizes(value, -1), writer.integer(-1), axis=0) for value in self._values]
+        shapes = [writer.node("Concat", writer.sizes(value, -1), writer.integer(-1), axis=0) for value in self._values]
+        sizes = writer.node("Concat", *shapes, axis=0)
+        writer.fault_if(writer.node("Not", writer.node("Cast", sizes, to=TensorProto.BOOL)))
+        return shapes

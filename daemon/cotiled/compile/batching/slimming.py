@@ -2,13 +2,10 @@
 
 from collections.abc import Iterator
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from cotiled.compile.analysis.facts import Facts, Integers
-
-
-def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH)
+from cotiled.drivers.common.contents import subgraphs
 
 
 def read_inside(node: NodeProto) -> Iterator[str]:

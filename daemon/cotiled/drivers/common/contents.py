@@ -6,6 +6,10 @@ import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto
 
 
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
 class Contents:
     """A model's parts, from one pass over it. Each list begins with the main graph's."""
 

@@ -3,7 +3,9 @@
 #: The numbers of requests that variants are made for.
 SIZES = (2, 4, 8)
 #: Raise it when the rewrite changes what it writes.
-VERSION = 5
+VERSION = 6
+#: A variant's last output. Unless it is [0], a request had no rows or took another branch, and the results are wrong.
+FAULTS = "faults"
 CANNOT_SHARE = "a variant of it could not share its weights on this device"
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
+from cotile_proto.hardware import INTEL
 from cotile_proto.v1.model_pb2 import Device
 from cotile_proto.v1.status_pb2 import Devices
 from cotiled import host
@@ -13,7 +14,6 @@ from cotiled.drivers.common import opencl
 from cotiled.drivers.openvino import library
 from cotiled.drivers.spec import DEVICE_MEMORY, MODELS
 
-_INTEL = 0x8086
 #: The generation of the Data Center GPU Max, which the GPU plugin passes over.
 _PONTE_VECCHIO = (12, 60)
 _LIMITS = {
@@ -77,7 +77,7 @@ def _describe(name: str) -> Device:
         return device
     device.runtime.update({key.lower(): str(value) for key in _DRIVER_FACTS if (value := ask(key))})
     device.runtime["device"] = device.description
-    device.vendor_id = _INTEL if "Intel" in device.description else 0
+    device.vendor_id = INTEL if "Intel" in device.description else 0
     device.device_id = int(ask("GPU_DEVICE_ID") or "0", 16)
     if kind == "gpu":
         device.capabilities.append(DEVICE_MEMORY)

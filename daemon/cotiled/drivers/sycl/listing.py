@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
+from cotile_proto.hardware import AMD, INTEL, NVIDIA
 from cotile_proto.v1.model_pb2 import Device
 from cotiled.drivers.spec import DEVICE_MEMORY, KERNELS, MODELS
 from cotiled.drivers.sycl.selector import VARIABLE, Selector
@@ -20,7 +21,7 @@ _USE_V2 = ("SYCL_UR_USE_LEVEL_ZERO_V2", "UR_LOADER_USE_LEVEL_ZERO_V2")
 CPU_ONLY = {VARIABLE: "*:cpu", "ZE_ENABLE_ALT_DRIVERS": os.devnull}
 # The back-ends that load SPIR-V, the better last.
 _BACKENDS = ("opencl", "level_zero")
-_VENDORS = {"Intel": 0x8086, "Advanced Micro Devices": 0x1002, "NVIDIA": 0x10DE}
+_VENDORS = {"Intel": INTEL, "Advanced Micro Devices": AMD, "NVIDIA": NVIDIA}
 
 
 @dataclass(frozen=True)

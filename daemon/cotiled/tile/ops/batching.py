@@ -10,7 +10,7 @@ import numpy as np
 from cotile_proto.errors import Cancelled, DeviceLost, Error
 from cotile_proto.v1.model_pb2 import Record
 from cotiled.drivers.base import Call, Engine, Target, Value
-from cotiled.drivers.common.variants import batched_name
+from cotiled.drivers.common.variants import FAULTS, batched_name
 from cotiled.logs import log
 from cotiled.tile.ops.batcher import Choice, Traits
 from cotiled.tile.ops.inputs import filled
@@ -27,9 +27,9 @@ Feed = dict[str, Any]
 
 def traits_of(run: PreparedRun) -> Traits:
     """A request's rows are guessed: as its fewest tokens, or else as the vectors of its first input."""
-    plan, inputs, ports = run.plan, run.inputs, run.handle.model.record.signature.inputs
+    plan, inputs, record = run.plan, run.inputs, run.handle.model.record
     tokens, vectors, flags = [], [], []
-    for name in (port.name for port in ports):
+    for name in (port.name for port in record.signature.inputs):
         if (shape := plan.padded.get(name)) is None or not (count := math.prod(shape)):
             continue
         value = inputs[name]
@@ -40,7 +40,9 @@ def traits_of(run: PreparedRun) -> Traits:
         elif shape:
             vectors.append(count // shape[-1])
     rows = min(tokens or vectors[:1], default=1)
-    return Traits(plan.group, rows, plan.footprint, tuple(flags) if plan.is_regular else None)
+    # In a variant, OpenVINO would flatten an empty tensor into rows that are not there.
+    misread = record.kind == Record.OPENVINO_BLOB and any(0 in shape for shape in plan.padded.values())
+    return Traits(plan.group, rows, plan.footprint, tuple(flags) if plan.is_regular and not misread else None)
 
 
 class _Unsound(Exception):
@@ -105,11 +107,13 @@ class Batch:
         self._seconds += self._clock() - began
         return results
 
-    def _selective(self, variant: Engine, runs: Sequence[PreparedRun], feeds: list[Feed]) -> list[list[Value]]:
+    def _selective(self, variant: Engine, runs: Sequence[PreparedRun], feeds: list[Feed]) -> list[list[Value]] | None:
         """Each request's tensors are bound where they lie, as if it ran alone."""
         targets = [run.outputs.targets() for run in runs]
-        results = iter(self._execute(variant, _side_by_side(feeds), _side_by_side(targets)))
-        return [[next(results) for _ in own] for own in targets]
+        outputs = _side_by_side(targets) | {FAULTS: np.empty(1, np.int64)}
+        results = iter(self._execute(variant, _side_by_side(feeds), outputs))
+        shares = [[next(results) for _ in own] for own in targets]
+        return None if next(results).any() else shares
 
     def _stacked(self, runs: Sequence[PreparedRun], feeds: list[Feed]) -> list[list[Value]] | None:
         model, rows = self._model, [run.plan.rows for run in runs]

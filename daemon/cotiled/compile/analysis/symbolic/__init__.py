@@ -18,6 +18,7 @@ from cotiled.compile.analysis.facts import Facts, Integers
 from cotiled.compile.analysis.symbolic import rules
 from cotiled.compile.analysis.symbolic.rules import Inputs, Value
 from cotiled.compile.analysis.symbolic.sizes import Shape, Sizes
+from cotiled.drivers.common.contents import subgraphs
 
 _Scope = ChainMap[str, Value]
 _INTEGERS = (ir.DataType.INT64, ir.DataType.INT32)
@@ -111,7 +112,7 @@ class _Walker:
         return written
 
     def _node(self, node: NodeProto, inputs: Inputs, scope: _Scope) -> list[Value]:
-        if bodies := skeleton.subgraphs(node):
+        if bodies := subgraphs(node):
             return self._control_flow(node, bodies, [value or Value() for value in inputs], scope)
         if own := rules.infer(self.sizes, node, inputs):
             return own

@@ -1,12 +1,13 @@
 """Which inputs each of a graph's values depends on, and so which inputs' values the lowering will have to know."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import onnx
 
 from cotile_proto.errors import Unsupported
 from cotile_proto.tensors.shapes import MOST_SELECTING
 from cotile_proto.text import listed
+from cotiled.drivers.common.contents import subgraphs
 from cotiled.drivers.common.model_file import as_text
 from cotiled.drivers.common.randomness import DRAWING
 from cotiled.drivers.sycl.compiler import operators
@@ -47,9 +48,9 @@ class Dependencies:
     def _visit(self, graph: onnx.GraphProto, *, certain: bool) -> None:
         """A branch is not `certain` to be lowered."""
         for node in graph.node:
-            for branch in _branches(node):
+            for branch in subgraphs(node):
                 self._visit(branch, certain=False)
-            inner = (value.name for branch in _branches(node) for value in branch.output)
+            inner = (value.name for branch in subgraphs(node) for value in branch.output)
             read = self.of(*node.input[: _NO_VALUES_FROM.get(node.op_type)], *inner)
             self._inputs.update(dict.fromkeys(node.output, read))
             if certain:
@@ -64,7 +65,3 @@ class Dependencies:
                 raise refusal(
                     node, f"its kernels depend on the values of {listed(large)}, of more than {MOST_SELECTING} elements"
                 )
-
-
-def _branches(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))

@@ -10,6 +10,7 @@ from types import MappingProxyType
 from typing import Any
 
 from cotile_proto.errors import InvalidArgument, Unsupported
+from cotile_proto.hardware import NVIDIA
 from cotile_proto.text import parse_bool
 from cotile_proto.v1.model_pb2 import CompileOptions, Device, Signature
 from cotiled.drivers.common.reference import ort, plain_message
@@ -17,7 +18,6 @@ from cotiled.drivers.ort.allowed import choice, flag, number
 from cotiled.drivers.ort.providers.base import Provider
 from cotiled.drivers.ort.providers.cuda import listing
 
-_NVIDIA = 0x10DE
 _INSTALL = f'run: pip install "onnxruntime-gpu[cuda,cudnn]=={ort.__version__}"'
 #: CUDA 13 has no code for older GPUs.
 _LEAST_CAPABILITY = {13: (7, 5)}
@@ -80,7 +80,7 @@ class Cuda(Provider):
             type="gpu",
             description=gpu.name,
             provider=self.name,
-            vendor_id=_NVIDIA,
+            vendor_id=NVIDIA,
             device_id=gpu.pci_device_id,
             location=gpu.address,
             runtime={"onnxruntime": ort.__version__, "driver": f"{release} for CUDA {_dotted(supported)}".lstrip()},
