@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from cotile_proto.v1.tile_pb2 import HIGH, LOW, NORMAL
 from cotiled.tile.scheduling.cost import Cost
-from cotiled.tile.scheduling.scheduler import OVERDUE, Flow, Scheduler
+from cotiled.tile.scheduling.flows import Flow
+from cotiled.tile.scheduling.scheduler import OVERDUE, Scheduler
 
 
 @dataclass(eq=False)

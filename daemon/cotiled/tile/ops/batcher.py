@@ -14,7 +14,7 @@ _MOST_ROWS = 128
 #: The rows of a variant's requests differ by at most this factor, so that no short step waits for a long prefill.
 _SPREAD = 8
 #: Callers are told that they get no batching when so many chances in a row have come to nothing.
-_PATIENCE = 64
+_MOST_DECLINED = 64
 _MOST_GAINS = 1024
 
 
@@ -87,7 +87,7 @@ class Batcher:
         if self._record.signature.analysis == Signature.PENDING:
             return ""
         if not (stacking and selective):
-            if self._has_gained or self._declined < _PATIENCE:
+            if self._has_gained or self._declined < _MOST_DECLINED:
                 return ""
             if self._gains:
                 return "its batches were measured, and were no faster than their requests one by one"

@@ -71,15 +71,7 @@ class Executor:
     def record(self, recorder: Recorder) -> None:
         """Starts or stops recording, as the recorder now wants. It covers the work that is here already."""
         self.recorder = recorder if recorder.wanted() else None
-        tasks = self.unfinished()
-        recorder.unfollow(task for task in tasks if not recorder.records(task.client))
-        fresh = {task for task in tasks if not task.timeline} if self.recorder else set()
-        for task in fresh:
-            recorder.follow(task, Phase.WAITING_FOR_EARLIER_WORK if task.blockers else Phase.WAITING_FOR_THE_TILE)
-        for dispatch in self.running():
-            for task in fresh.intersection(dispatch.works):
-                if task.timeline:
-                    task.timeline.enter(Phase.COPYING if task.is_transfer else Phase.RUNNING, dispatch.started)
+        recorder.catch_up(self.unfinished(), self.running())
 
     def _apply_policy(self, task: Task) -> None:
         task.exclusive = policies.runs_exclusively(self._settings.now, task.exclusive)

@@ -6,8 +6,8 @@ from typing import Any, Self
 from cotile_proto.v1.tile_pb2 import NORMAL
 from cotile_proto.v1.trace_pb2 import Phase
 from cotiled.tile.scheduling.cost import Cost
+from cotiled.tile.scheduling.flows import Flow
 from cotiled.tile.scheduling.loop import unlocked
-from cotiled.tile.scheduling.scheduler import Flow
 from cotiled.tile.scheduling.task import NoReplies, Task
 from cotiled.tile.scheduling.timeline import Kind
 

@@ -93,11 +93,17 @@ class Recorder:
             task.timeline = None
             self.close(timeline, task.error)
 
-    def unfollow(self, tasks: Iterable[Task]) -> None:
-        for task in tasks:
-            if timeline := task.timeline:
+    def catch_up(self, unfinished: Iterable[Task], running: Iterable[Dispatch[Task]]) -> None:
+        """After a change in who is recorded: gives timelines to the work that is here already, or takes them away."""
+        started = {task: dispatch.started for dispatch in running for task in dispatch.works}
+        for task in unfinished:
+            if not task.timeline:
+                self.follow(task, Phase.WAITING_FOR_EARLIER_WORK if task.blockers else Phase.WAITING_FOR_THE_TILE)
+                if task.timeline and task in started:
+                    task.timeline.enter(Phase.COPYING if task.is_transfer else Phase.RUNNING, started[task])
+            elif not self.records(task.client):
+                self._unfinished.pop(task.timeline, None)
                 task.timeline = None
-                self._unfinished.pop(timeline, None)
 
     @unlocked
     def dispatched(self, dispatch: Dispatch[Task]) -> None:

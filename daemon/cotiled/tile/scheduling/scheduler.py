@@ -8,61 +8,28 @@ A device has a number of slots, which is how many submissions it can usefully ru
 cores, an uncontended run takes them all.
 """
 
-import heapq
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from itertools import islice
 from operator import attrgetter
-from typing import Generic, Protocol, TypeVar, cast
+from typing import Generic, Protocol, cast
 
-from cotile_proto.v1.tile_pb2 import HIGH, LOW, NORMAL
-from cotiled.tile.scheduling.cost import Cost
+from cotiled.tile.scheduling.flows import CREDIT, Flow, W, Work, companions
 from cotiled.tile.scheduling.regrouping import Regrouping
 
-WEIGHTS: dict[int, float] = {HIGH: 8.0, NORMAL: 1.0, LOW: 0.125}
-#: The most that a flow can save up by being idle, in seconds of the tile.
-CREDIT = 0.05
 #: A run that has lasted this long no longer keeps other clients out.
 OVERDUE = 0.25
 #: How long the tile counts as contended after contention was seen.
 CONTENTION_MEMORY = 0.02
 #: How long a slot is kept for a flow that is owed time and has just been answered.
 GRACE = 0.0005
-#: After so long, exclusive work has the tile empty even of runs that are overdue, if they are younger than this.
-_PATIENCE = 5.0
+#: Exclusive work that has waited this long keeps new work out until the running work ends, or is as old as this.
+_STARVATION = 5.0
 #: A batch is chosen from this many more works than it may hold, since some may not suit it.
 _SPARE_CANDIDATES = 16
 
 _spent = attrgetter("spent")
-
-
-class Flow:
-    __slots__ = ("running", "spent", "urgent", "waiting", "weight")
-
-    def __init__(self, priority: int) -> None:
-        self.weight, self.urgent = WEIGHTS[priority], priority == HIGH
-        self.spent = 0.0
-        self.running = 0
-        self.waiting: list[Work] = []
-
-
-class Work(Protocol):
-    """What the scheduler sees of a task."""
-
-    flow: Flow
-    cost: Cost
-    arrived: float
-    exclusive: bool
-    #: If it is exclusive: for how many seconds it keeps the others out. Up to OVERDUE, high priority passes it.
-    isolation: float
-    #: A `Batcher`, if the work is batchable.
-    group: Hashable
-    share: float
-    batchable: bool
-
-
-W = TypeVar("W", bound=Work)
 
 
 class Batcher(Protocol[W]):
@@ -197,9 +164,12 @@ class Scheduler(Generic[W]):
         oldest = self.running[0]
         work: Work = oldest.works[0] if oldest.exclusive else min(flows, key=_spent).waiting[0]
         if work.exclusive:
-            # Nobody is held up for long runs to end, until the exclusive work has itself waited long.
-            patient = not oldest.exclusive and work.isolation < math.inf and now - work.arrived < _PATIENCE
-            span = work.isolation if oldest.exclusive else OVERDUE if patient else max(work.isolation, _PATIENCE)
+            if oldest.exclusive:
+                span = work.isolation
+            elif work.isolation < math.inf and now - work.arrived < _STARVATION:
+                span = OVERDUE  # Nobody is held up for long runs to end, until the exclusive work has waited long.
+            else:
+                span = max(work.isolation, _STARVATION)
             if now < oldest.started + span:
                 self._ask_by(oldest.started + span)
                 flows = [flow for flow in flows if flow.urgent and work.isolation <= OVERDUE]
@@ -296,7 +266,7 @@ class Scheduler(Generic[W]):
         """Adds waiting work of the same group, leaving the other slots their part of the demand."""
         room = 1.0 - works[0].share + 1e-9
         most = self.demand if self.batch_wait else math.ceil(self.demand / self.slots)
-        for work in islice(self._companions(works[0]), most - 1):
+        for work in islice(companions(works[0], self._flows), most - 1):
             if (room := room - work.share) < 0:
                 break
             works.append(work)
@@ -306,33 +276,11 @@ class Scheduler(Generic[W]):
         most = self.demand
         if not self.batch_wait and (one_core or not self.slots_are_cores):
             most = math.ceil((most + self._regrouping.away(first.group, now)) / self.slots)
-        candidates = [first, *islice(self._companions(first), most + _SPARE_CANDIDATES)]
+        candidates = [first, *islice(companions(first, self._flows), most + _SPARE_CANDIDATES)]
         return cast(Batcher[W], first.group).choose(candidates, most, one_core)
-
-    def _companions(self, first: W) -> Iterator[W]:
-        """The waiting works of its group, from the flow that has spent least. It pays only for those that are read."""
-        own, group = first.flow, first.group
-        heap = [(flow.spent, index, flow) for index, flow in enumerate(self._flows) if flow.waiting[0].group == group]
-        heapq.heapify(heap)
-        while heap:
-            flow = heapq.heappop(heap)[2]
-            for work in islice(flow.waiting, _places(flow, own) if first.batchable else None):
-                if work.group != group or work.exclusive:
-                    break
-                yield cast(W, work)
 
     def _pop(self, flow: Flow, index: int) -> W:
         work = cast(W, flow.waiting.pop(index))
         if not flow.waiting:
             del self._flows[flow]
         return work
-
-
-def _places(flow: Flow, owner: Flow) -> int | None:
-    """How many works a flow may add to another's batch; None for any number.
-
-    One that has had more than its share would otherwise get still more, and make the owner wait for it.
-    """
-    if flow.weight < owner.weight:
-        return None if flow.spent <= owner.spent else 0
-    return None if flow.spent <= owner.spent + CREDIT else 1

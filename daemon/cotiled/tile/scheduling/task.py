@@ -12,9 +12,9 @@ from cotiled.child import CONTEXT_LOST
 from cotiled.drivers.base import Operation, Stream
 from cotiled.logs import log
 from cotiled.tile.scheduling.cost import Cost
+from cotiled.tile.scheduling.flows import Flow
 from cotiled.tile.scheduling.loop import unlocked
 from cotiled.tile.scheduling.queues import Queue
-from cotiled.tile.scheduling.scheduler import Flow
 from cotiled.tile.scheduling.stats import Counters
 from cotiled.tile.scheduling.timeline import Kind, Timeline
 

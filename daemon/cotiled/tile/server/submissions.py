@@ -12,8 +12,8 @@ from cotiled.logs import log
 from cotiled.tile.memory.buffer import Buffer
 from cotiled.tile.ops.model import ModelInstance, remember
 from cotiled.tile.scheduling.executor import Executor
+from cotiled.tile.scheduling.flows import WEIGHTS, Flow
 from cotiled.tile.scheduling.queues import Queue
-from cotiled.tile.scheduling.scheduler import WEIGHTS, Flow
 from cotiled.tile.scheduling.stats import Counters
 from cotiled.tile.scheduling.task import Task
 from cotiled.tile.server.client import ClientResources
