@@ -16,7 +16,7 @@ from cotile._ort import arguments, opening, options, values
 from cotile._ort.arguments import CPU
 from cotile._ort.binding import IOBinding
 from cotile._ort.errors import translated
-from cotile._ort.fallback import native, or_in_process, original, safety_policy
+from cotile._ort.fallback import NOT_THE_DAEMONS, native, or_in_process, original, safety_policy
 from cotile._ort.profile import Profile
 from cotile._transport.connection import ProcessLock
 from cotile._transport.waiting import FOREVER, StoppableWaiter, Waiter, finish
@@ -176,7 +176,7 @@ class InferenceSession:
                 self.__describe()
 
     def __every_output(self, results: dict[str, Any]) -> list[Any]:
-        """A named model's results in its order. It may have been replaced before the run, and again after it."""
+        """The results in the model's order. A named one may have been replaced before the run, and again after it."""
         if list(results) != (names := [port.name for port in self._outputs_meta]):
             self.__follow()
             names = [port.name for port in self._outputs_meta]
@@ -237,22 +237,31 @@ class InferenceSession:
         self.__providers = providers, provider_options
         self.__load()
 
-    @or_in_process
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
+        if self._in_process is None:  # What `or_in_process` does, without the cost of its call.
+            try:
+                feed = self.__adapted(input_feed) if self.__name or self.__string_inputs else input_feed
+                waiter = FOREVER if run_options is None else _stopped_by(run_options)
+                results = finish(self.__model._run(feed, output_names, (), waiter))
+                if output_names:
+                    return [results[name] for name in output_names]
+                if self.__name or len(results) != len(self._outputs_meta):
+                    return self.__every_output(results)
+                return list(results.values())
+            except Error as error:
+                self._fall_back(error, not isinstance(error, NOT_THE_DAEMONS))
+        return self._in_process.run(output_names, input_feed, native(run_options))  # type: ignore[no-any-return]
+
+    def __adapted(self, feed: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The feed, with its strings as onnxruntime reads them. A replacement of a named model may take others."""
         if self.__name and self.__model._handle.info is not self.__described:
             self.__follow()
         for name in self.__string_inputs:
-            if name in input_feed:
-                input_feed = {**input_feed, name: values.as_onnxruntime_reads(name, input_feed[name])}
-        waiter = FOREVER if run_options is None else _stopped_by(run_options)
-        results = finish(self.__model._run(input_feed, output_names, (), waiter))
-        if self.__name and not output_names:
-            return self.__every_output(results)
-        if not output_names and len(results) == len(self._outputs_meta):
-            return list(results.values())
-        return [results[name] for name in output_names or (port.name for port in self._outputs_meta)]
+            if name in feed:
+                feed = {**feed, name: values.as_onnxruntime_reads(name, feed[name])}
+        return feed
 
     @or_in_process
     def run_async(

@@ -61,7 +61,8 @@ class OutputBinding:
         self._destinations: dict[str, _Destination] = {}
         self._targets: dict[str, Target] = {}
         self._copies: list[tuple[AnyTensor, AnyTensor]] = []
-        self._reply = b""
+        #: The reply to a run whose results are all as they were bound, and the list that they last came in.
+        self._reply, self._bound_results = b"", list[Value]()
 
     def is_in_place(self) -> bool:
         """Whether every output has a buffer of the client's in device memory, which the engine can write to."""
@@ -97,7 +98,9 @@ class OutputBinding:
     @unlocked
     def deliver(self, results: list[Value], request: int) -> Answer:
         """Copies the results that are not in place yet, and makes the reply."""
-        as_bound = len(self._destinations) == len(results) and all(map(is_, results, self._targets.values()))
+        as_bound = results is self._bound_results or (
+            len(self._destinations) == len(results) and all(map(is_, results, self._targets.values()))
+        )
         if as_bound and self._reply:
             for target, source in self._copies:
                 self._buffers.copy(target, source)
@@ -128,7 +131,7 @@ class OutputBinding:
             codec.write_series(reply.outputs.series.add(), shape, dtype, self._arena, offsets)
         message = reply.SerializeToString()
         if as_bound and not request:
-            self._reply = message
+            self._reply, self._bound_results = message, results
         return message, packer.memfd()
 
     def _describe(self, tensor: Tensor, destination: _Destination) -> None:
