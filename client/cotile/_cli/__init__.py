@@ -38,17 +38,17 @@ for _command in (
     models.rollback,
     models.unload,
     compiling.compile,
+    starting.start,
+    starting.wait,
     admin.policy,
     admin.reload,
     admin.disconnect,
     admin.drain,
     admin.stop,
     daemons.daemons,
-    starting.wait,
     units.systemd,
 ):
-    app.command()(_command)
-app.command(context_settings=starting.SETTINGS)(starting.start)
+    app.command(context_settings=starting.SETTINGS if _command is starting.start else None)(_command)
 app.command("exec", context_settings=execute.SETTINGS)(execute.execute)
 app.add_typer(cache.commands, name="cache")
 
