@@ -180,12 +180,15 @@ def test_a_free_under_running_work_is_harmful_unless_it_drains_first(mode):
     assert (harmed, ended.returncode == 0) == (mode == "no-drain", mode == "drain"), ended.stderr
 
 
-def test_a_dropped_program_gives_its_memory_back(driver):
-    from cotiled.drivers.sycl import modules, strided
+def test_a_dropped_program_and_its_queue_give_their_memory_back(driver):
+    from cotiled.drivers.sycl import strided
 
-    module, sizes = Path(strided.__file__).with_suffix(".spv").read_bytes(), []
+    target, sizes = TensorRef(driver.allocate(4), 0, np.dtype(np.uint8), (4,)), []
     for _ in range(6):
-        assert modules.build(driver._context, module, ["copy", "fill"])
+        stream = driver.stream(in_order=True)
+        stream.wait([stream.submit(stream.fill(target, b"x"))])
+        strided._program.cache_clear()
+        del stream
         host.trim_heap()
         sizes.append(psutil.Process().memory_info().rss)
-    assert sizes[-1] - sizes[1] < 4 << 20  # Each would keep nearly 3 MiB.
+    assert sizes[-1] - sizes[1] < 4 << 20  # Each would keep about 3 MiB.

@@ -1,6 +1,7 @@
 """A worker's one context, and how its loss is noticed."""
 
-from ctypes import c_void_p
+import weakref
+from ctypes import c_size_t, c_void_p
 from typing import Any
 
 import dpctl
@@ -19,6 +20,13 @@ class Queue:
             raise context.lost("making a queue") from error
         #: Valid while this object lives.
         self.ref = c_void_p(self._queue.addressof_ref())
+        if context.device.backend.name == "opencl":
+            weakref.finalize(self, _end_with_barrier, self._queue).atexit = False
+
+
+def _end_with_barrier(queue: Any) -> None:
+    """On OpenCL, a dropped queue's last command stays for good. A launch would keep its whole program."""
+    native.submit_barrier(c_void_p(queue.addressof_ref()), None, c_size_t(0))
 
 
 class Context:
