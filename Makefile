@@ -25,14 +25,17 @@ rm -rf $(@D) $(@D).partial
 mv $(@D).partial $(@D)
 endef
 
-.PHONY: demo test test-slurm test-systemd test-gpu test-cuda lint conformance sycl-models soak apps apps-light bench bench-peers protos
+.PHONY: demo test test-slow test-slurm test-systemd test-gpu test-cuda lint conformance sycl-models soak apps apps-light bench bench-peers protos
 .NOTPARALLEL:
 
 demo: .venv-demo/ready
 	$(DEMO) -m benchmarks.demo
 
 test: .venv/ready
-	$(RUN) -m pytest -n 2 --dist loadfile $(ARGS)
+	$(RUN) -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: .venv/ready
+	$(RUN) -m pytest -n 2 --dist loadfile -m slow $(ARGS)
 
 test-systemd: .venv/ready
 	$(RUN) -m pytest tests/systemd $(ARGS)

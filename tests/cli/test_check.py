@@ -74,6 +74,7 @@ def faulty(daemon, change):
         listener.shutdown(socket.SHUT_RDWR)
 
 
+@pytest.mark.slow
 def test_it_passes_with_only_the_clients_packages_while_another_client_works(shared):
     with shared.connect() as neighbour:
         model, runs = neighbour.load(models.add(5)), 0

@@ -17,6 +17,8 @@ from tests.compatibility.program import X
 from tests.daemon import Daemon
 
 #: Each kind of value, in the spellings that the first release takes.
+pytestmark = pytest.mark.slow
+
 CONFIGURATION = """\ufeffFormat = 1\r
 max-pool = "2 MB"\r
 LTS = "off"\r

@@ -186,6 +186,7 @@ def test_another_runtime_or_cpu_is_a_miss(own, start, tmp_path):
         use(moved, seed)
 
 
+@pytest.mark.slow
 def test_a_configured_provider_library_wins_and_another_build_of_it_is_a_miss(own, start, tmp_path):
     library = Path(pytest.importorskip("onnxruntime_qnn", reason="there is no QNN wheel").get_library_path())
     use(own, seed := next(SEEDS), device="ort:qnn")

@@ -93,6 +93,7 @@ def test_a_terminal_shows_the_stage_and_ctrl_c_cancels(own, tmp_path):
 
 
 @pytest.mark.parametrize(("victim", "products"), [("job", 13), ("client", 14), ("daemon", 15)])
+@pytest.mark.slow
 def test_after_a_kill_half_way_nothing_is_left_and_the_same_command_works(own, tmp_path, victim, products):
     (tmp_path / "m.onnx").write_bytes(slow(products))
     arguments, before = (tmp_path / "m.onnx", "-o", tmp_path / "out"), entries(own.cache)
@@ -178,6 +179,7 @@ def test_a_compile_goes_on_for_those_who_still_wait_when_the_first_leaves(own, t
 
 
 @pytest.mark.parametrize(("setting", "value"), [("compile_timeout", 1.5), ("compile_memory", "200M")])
+@pytest.mark.slow
 def test_a_job_beyond_its_limit_is_ended_and_the_error_names_the_setting(start, setting, value):
     daemon = start(f"--{setting.replace('_', '-')}", value)
     with daemon.connect() as client, pytest.raises(cotile.LimitExceeded, match=setting):

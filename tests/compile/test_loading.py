@@ -124,6 +124,7 @@ def test_one_client_unloads_or_exits_and_another_never_notices(start, transport)
         until(lambda: holders() == [])
 
 
+@pytest.mark.slow
 def test_a_model_over_2_gb_loads_from_another_directory_with_a_progress_bar(start, tmp_path):
     if shutil.disk_usage(tmp_path).free < 8 << 30:
         pytest.skip("this machine lacks 8 GiB of free disk")

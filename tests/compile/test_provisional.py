@@ -72,6 +72,7 @@ def test_a_provisional_entry_is_replaced_while_it_serves_and_no_answer_changes(s
     assert daemon.cli("cache", "verify").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_provisional_entry_serves_after_a_restart_and_is_replaced_then(start, large, tmp_path):
     daemon, (data, expected) = start(), large
     path = models.save_external(data, tmp_path / "model.onnx")

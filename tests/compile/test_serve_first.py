@@ -22,6 +22,7 @@ def obstacle(daemon):
     return model["not_merged"]
 
 
+@pytest.mark.slow
 def test_the_first_answer_comes_before_the_analysis_which_then_reaches_the_client_and_the_cache(start, transport):
     daemon = start()
     with daemon.connect(transport=transport) as client:

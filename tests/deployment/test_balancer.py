@@ -25,6 +25,7 @@ HAPROXY = shutil.which("haproxy") or shutil.which("haproxy", path="/usr/sbin")
 
 
 @pytest.mark.skipif(not HAPROXY, reason="haproxy is not installed")
+@pytest.mark.slow
 def test_no_request_fails_while_one_of_two_daemons_stops_and_comes_back(start):
     one, two = (start("--listen", "127.0.0.1:0", "--stop-notice", "3s") for _ in range(2))
     addresses = {}

@@ -47,6 +47,7 @@ def metadata_of(wheel):
         return message_from_bytes(archive.read(next(n for n in archive.namelist() if n.endswith("/METADATA"))))
 
 
+@pytest.mark.slow
 def test_the_base_install_is_the_client_alone(wheel):
     metadata = metadata_of(wheel)
     base = " ".join(line for line in metadata.get_all("Requires-Dist") if "extra ==" not in line)
@@ -92,6 +93,7 @@ print(cotile.InferenceSession(sys.argv[1]).run(None, {"x": [1, 2]})[0].tolist())
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installation_outside_the_checkout_serves_a_model(source, wheel, tmp_path_factory):
     if source == "git" and not (shutil.which("git") and (ROOT / ".git").exists()):
         pytest.skip("this needs git, and a checkout")

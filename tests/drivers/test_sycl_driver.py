@@ -7,6 +7,7 @@ import pytest
 
 
 @pytest.mark.skipif(not find_spec("dpctl"), reason="needs cotile[sycl]")
+@pytest.mark.slow
 def test_the_bare_driver_in_a_process_of_its_own():
     """OpenCL reads its settings once in a process, and another test's library may have had it do so here."""
     cases = Path(__file__).parent / "sycl/driver_cases.py"

@@ -119,6 +119,7 @@ def test_a_crash_fails_a_request_only_when_it_ran_alone(start, transport):
     assert strike["client"] and not strike["set_aside"]
 
 
+@pytest.mark.slow
 def test_a_request_whose_worker_is_killed_again_and_again_fails_in_the_end(start):
     """As when it exhausts memory."""
     daemon = start()
@@ -133,6 +134,7 @@ def test_a_request_whose_worker_is_killed_again_and_again_fails_in_the_end(start
             greedy.result(30)
 
 
+@pytest.mark.slow
 def test_a_model_that_keeps_hanging_is_set_aside_and_others_carry_on(start):
     daemon = start("--submission-timeout", "0.7")
     with (

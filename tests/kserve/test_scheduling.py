@@ -90,6 +90,7 @@ def test_no_request_fails_while_the_model_is_replaced_and_the_worker_killed(serv
         assert server.run("moving", x=X)[0] == 3
 
 
+@pytest.mark.slow
 def test_a_request_that_hangs_the_worker_fails_alone_an_idle_caller_is_forgotten_and_a_drain_refuses_newcomers(start):
     daemon = start(*HTTP, "--submission-timeout", "0.5", "--max-client-memory", "1MiB")
     name(daemon, count=models.COUNT)

@@ -182,6 +182,7 @@ def test_a_tensor_past_the_limit_is_refused_before_it_is_copied(client):
 
 
 @pytest.mark.parametrize(("transport", "millions"), [("direct", 2200), ("grpc", 300)])
+@pytest.mark.slow
 def test_a_tensor_larger_than_any_message_goes_there_and_back(start, transport, millions):
     x = np.zeros(millions * 1_000_000, np.uint8)
     x[::1_000_003] = 7

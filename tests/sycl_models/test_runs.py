@@ -151,6 +151,7 @@ def test_a_maximum_keeps_a_nan_wherever_that_stands(client):
         np.testing.assert_array_equal(result.ravel(), edge_values.INPUTS["x"].max(1))
 
 
+@pytest.mark.slow
 def test_a_seeded_sample_of_onnx_node_cases_is_right_or_refused(client):
     names = conformance.check(conformance.counted(all_devices.all_cases(), 5), client)
     assert not names["wrong"]

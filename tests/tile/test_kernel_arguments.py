@@ -181,6 +181,7 @@ def test_division_and_square_roots_are_rounded_correctly_when_asked(client):
     np.testing.assert_array_equal(y.read(), np.sqrt(a) / b)
 
 
+@pytest.mark.slow
 def test_auto_falls_back_to_the_translator_and_a_failed_build_has_the_drivers_log(daemon_with):
     with daemon_with().connect("sycl:cpu") as client:
         out = client.alloc(2, "int64")

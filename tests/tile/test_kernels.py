@@ -140,6 +140,7 @@ def test_the_example_has_twelve_processes_share_the_tile(daemon_with):
 
 
 @stencil.needs_mpirun
+@pytest.mark.slow
 def test_the_stencil_example_keeps_its_field_on_the_device_and_agrees_with_numpy(daemon_with):
     stencil.check_example(daemon_with("--lts"), "sycl:cpu")
 

@@ -74,6 +74,7 @@ def test_runs_that_each_fit_under_the_cap_do_not_fail_one_another(daemon_with):
         assert list(threads.map(run_large, range(3))) == [[1] * 3] * 3
 
 
+@pytest.mark.slow
 def test_a_request_that_gets_the_worker_killed_for_memory_costs_two_workers(start):
     daemon, ended = start(), threading.Event()
 

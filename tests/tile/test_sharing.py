@@ -181,6 +181,7 @@ def sentences():
 
 
 @pytest.mark.parametrize("device", [on("ort:cpu"), on("openvino:cpu")])
+@pytest.mark.slow
 def test_minilm_merged_and_padded_gives_each_caller_its_own_embedding(daemon_with, sentences, device):
     daemon, (path, feeds, expected) = daemon_with(*NARROW), sentences
     with daemon.connect(device) as one, daemon.connect(device) as other:
