@@ -1,10 +1,8 @@
-"""The manual's walk-throughs print what they show, and its links lead somewhere.
-
-The walk-through for ranks compiles a kernel graph, and is among the slow checks of tests/sycl_models/real_models.py.
-"""
+"""The manual's walk-throughs print what they show, and its links lead somewhere."""
 
 import re
 import shutil
+from importlib.util import find_spec
 
 import pytest
 
@@ -19,6 +17,16 @@ def test_the_walk_throughs_print_what_they_show(home):
     with reading(home) as reader:
         for page in ("getting-started.md", "web-workers.md", "npu.md"):
             reader.follow(page)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="this needs mpirun")
+@pytest.mark.skipif(not find_spec("dpctl"), reason="the sycl extra is not installed")
+def test_the_walk_through_for_ranks_prints_what_it_shows(home):
+    with reading(home) as reader:
+        reader.follow("getting-started.md")
+        reader.type("cotile stop")
+        reader.follow("ranks.md")
 
 
 def prose(page):

@@ -129,6 +129,7 @@ def test_a_cache_that_cannot_be_written_shows(watched):
     assert not watched.status()["warnings"]
 
 
+@pytest.mark.slow
 def test_a_stuck_process_and_a_model_that_did_not_come_back_show_until_they_are_mended(watched):
     def warnings():
         return "\n".join(watched.status()["warnings"])

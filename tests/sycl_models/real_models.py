@@ -13,8 +13,6 @@ from benchmarks import workloads
 from tests import models
 from tests.gpu import standins
 from tests.gpu.daemon import GpuDaemon
-from tests.homes import home  # noqa: F401
-from tests.manual import reading
 from tests.sycl_models import conformance, edge_values
 from tests.sycl_models.support import NET, WIDTH, assert_right, generator_of, rows
 
@@ -171,10 +169,3 @@ def test_a_later_format_is_refused_by_its_version(client, shipped):
 def test_an_option_that_cannot_be_honoured_is_refused(client, options):
     with pytest.raises((cotile.Unsupported, cotile.InvalidArgument), match=r"precision|tune"):
         client.load(NET, **options)
-
-
-def test_the_walk_through_for_ranks_prints_what_it_shows(home):  # noqa: F811
-    with reading(home) as reader:
-        reader.follow("getting-started.md")
-        reader.type("cotile stop")
-        reader.follow("ranks.md")
