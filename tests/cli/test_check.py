@@ -196,7 +196,8 @@ def test_a_bad_option_is_named(arguments):
 
 def test_devices_shows_memory_and_details():
     tile = {"type": "gpu", "limits": {"memory_bytes": 64 << 30}, "details": {"level_zero_adapter": "v2"}}
-    found = [plain(Device(name="cpu")), *(plain(Device(name=f"gpu.{n}", **tile)) for n in range(2))]
+    kinds = {"cpu": {"type": "cpu"}, "gpu.0": tile, "gpu.1": tile}
+    found = [plain(Device(name=name, target=name, **fields)) for name, fields in kinds.items()]
     assert json.loads(json.dumps(found))[1]["limits"] == {"memory_bytes": 64 << 30}
     console = Console(file=io.StringIO(), width=80)
     for part in describe_devices(found):

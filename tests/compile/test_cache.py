@@ -73,6 +73,7 @@ HARMS = {
 
 
 @pytest.mark.parametrize(("harm", "transport"), [*((harm, "direct") for harm in HARMS), ("throws", "grpc")])
+@pytest.mark.slow
 def test_a_damaged_entry_is_dropped_and_compiled_again_once(own, harm, transport):
     seed, entry = fresh_entry(own)
     HARMS[harm](entry)

@@ -15,11 +15,11 @@ from itertools import pairwise
 import grpc
 import numpy as np
 import pytest
+from tritonclient.grpc import service_pb2
 
 import cotile
 from cotile._cli import trace_events
 from cotile._transport.waiting import FOREVER, finish
-from cotile_proto.v1 import inference_pb2
 from cotile_proto.v1.internal_pb2 import UserSpans
 from cotile_proto.v1.service_pb2 import Request
 from cotile_proto.v1.trace_pb2 import Phase, Span, TraceRequest
@@ -202,7 +202,7 @@ def test_a_run_that_is_seldom_slow_is_logged_once_and_counted_under_its_name(wat
 
 
 def test_the_open_inference_protocol_is_traced(watched):
-    request = inference_pb2.ModelInferRequest(model_name="served", raw_input_contents=[X["x"].tobytes()])
+    request = service_pb2.ModelInferRequest(model_name="served", raw_input_contents=[X["x"].tobytes()])
     request.inputs.add(name="x", datatype="FP32", shape=[4])
     with watched.connect() as client, grpc.insecure_channel(watched.address) as channel:
         client.load(models.add(3), "served")

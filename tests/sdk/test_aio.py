@@ -275,6 +275,7 @@ print("yielded")
 
 
 @pytest.mark.parametrize("when", ["first", "before a fork", "after a fork"])
+@pytest.mark.slow
 def test_under_gevent_the_plain_sdks_waits_yield(daemon, transport, when):
     done = daemon.python("-c", GEVENT.format(model=models.COUNT), transport, when)
     if (transport, when) == ("grpc", "before a fork"):

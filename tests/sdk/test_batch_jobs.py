@@ -89,6 +89,7 @@ def test_under_flux_the_broker_stands_for_the_script(tmp_path):
     assert batch_jobs.script_of(rank) is None
 
 
+@pytest.mark.slow
 def test_a_jobs_daemon_keeps_its_flags_and_names_through_a_kill_and_a_drain_and_leaves_nothing_behind(
     home, process_with
 ):
