@@ -1,6 +1,5 @@
 """`cotile check`, and what the other commands show of a device."""
 
-import io
 import json
 import socket
 import threading
@@ -9,7 +8,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from rich.console import Console
 from typer.testing import CliRunner
 
 import cotile
@@ -19,6 +17,7 @@ from cotile._check.case import Skipped, Wrong, in_background, raises, same
 from cotile._check.models import IMAGE, noise
 from cotile._check.rigs import LARGE, ModelRig
 from cotile._cli import app
+from cotile._cli.common import show
 from cotile._cli.reports import describe_devices
 from cotile_proto.v1.model_pb2 import Device
 from tests import models
@@ -194,14 +193,12 @@ def test_a_bad_option_is_named(arguments):
         check("unix:/nonexistent", *arguments)
 
 
-def test_devices_shows_memory_and_details():
+def test_devices_shows_memory_and_details(capsys):
     tile = {"type": "gpu", "limits": {"memory_bytes": 64 << 30}, "details": {"level_zero_adapter": "v2"}}
     kinds = {"cpu": {"type": "cpu"}, "gpu.0": tile, "gpu.1": tile}
     found = [plain(Device(name=name, target=name, **fields)) for name, fields in kinds.items()]
     assert json.loads(json.dumps(found))[1]["limits"] == {"memory_bytes": 64 << 30}
-    console = Console(file=io.StringIO(), width=80)
-    for part in describe_devices(found):
-        console.print(part)
-    lines = console.file.getvalue().splitlines()
+    show(*describe_devices(found))
+    lines = capsys.readouterr().out.splitlines()
     assert [line.split()[3] for line in lines[:4]] == ["MEMORY", "-", "64", "64"]
     assert lines[-1] == "gpu.0, gpu.1: level zero adapter v2"
