@@ -141,6 +141,7 @@ class Jobs:
                     raise LimitExceeded(f"the compile took more memory than compile_memory ({format_size(limit)})")
             return call.result()
         except ProcessEnded as ended:
-            raise CompileError(f"the compile process {ended}; if that happens again, the model is the cause") from None
+            advice = "if that happens again, the model is the cause, or the host is short of memory"
+            raise CompileError(f"the compile process {ended}; {advice}") from None
         finally:
             call.cancel()
