@@ -88,6 +88,18 @@ def cpu_identity(root: Path = Path("/")) -> str:
     return f"{platform.machine()}-{zlib.crc32(facts.encode()):08x}"
 
 
+def bound_heap(spare_bytes: int) -> None:
+    """Has glibc keep one heap for each core at most, and so many freed bytes at the end of each for reuse.
+
+    By itself it keeps eight heaps for each core, with up to 64 MiB that `trim_heap` reaches only in the first.
+    """
+    trim_threshold, mmap_threshold, most_heaps = -1, -3, -8
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(most_heaps, usable_cores())
+        set_option(mmap_threshold, spare_bytes // 2)
+        set_option(trim_threshold, spare_bytes)
+
+
 def trim_heap() -> None:
     """Gives this process's freed memory back to the system, where the C library keeps it otherwise."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

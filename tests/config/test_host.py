@@ -1,6 +1,9 @@
 """What the daemon may use of the host, read from a made-up /proc and /sys."""
 
 import os
+import platform
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -69,3 +72,28 @@ def test_memory_is_as_full_as_the_fullest_limit_less_what_can_be_dropped(root, m
 
 def test_without_a_limit_memory_is_the_hosts(root):
     assert host.memory(root({}))[0] == psutil.virtual_memory().total
+
+
+FREEING_THREADS = """
+import sys, threading, psutil
+from cotiled import host
+if sys.argv[1] == "bound":
+    host.bound_heap(8 << 20)
+together, before = threading.Barrier(6), psutil.Process().memory_info().rss
+def work():
+    for _ in range(3):
+        together.wait()
+        len(b"x" * (int(sys.argv[2]) << 20))
+threads = [threading.Thread(target=work) for _ in range(6)]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+host.trim_heap()
+print(psutil.Process().memory_info().rss - before >> 20)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="this host has another C library")
+def test_a_bounded_heap_gives_back_what_its_threads_have_freed():
+    def kept(how):
+        return int(subprocess.check_output([sys.executable, "-c", FREEING_THREADS, how, "20"]))
+
+    assert kept("bound") < 8 < 60 < kept("as it comes")

@@ -34,6 +34,7 @@ def main() -> None:
     threading.excepthook = _die
     if command.open.cores:
         os.sched_setaffinity(0, command.open.cores)
+    host.bound_heap(8 << 20)
     try:
         driver = loader.open_driver(command.open, first_settings)
         driver.cap_runs(first_settings.max_run_memory or host.memory()[0] * 3 // 4)

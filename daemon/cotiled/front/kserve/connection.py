@@ -1,7 +1,6 @@
 """A socket to one worker process, with the requests that await an answer on it, and its lanes."""
 
 import asyncio
-import ctypes
 import itertools
 import mmap
 import os
@@ -14,6 +13,7 @@ from cotile_proto.errors import DeviceLost, Error, from_failure
 from cotile_proto.ipc import descriptors, packets
 from cotile_proto.v1.service_pb2 import Cancel, Reply, Request
 from cotile_proto.v1.tile_pb2 import MapArena, OpenLane, UnmapArena
+from cotiled import host
 from cotiled.config.settings import Settings
 from cotiled.front.kserve import copying
 from cotiled.front.kserve.lane import Arena, Lane, suits_a_lane
@@ -32,10 +32,7 @@ def _keep_heap() -> None:
     It would otherwise give each large message's memory back, and fault it in again for the next, which costs
     more than all the rest of the message's handling.
     """
-    trim_threshold, mmap_threshold = -1, -3
-    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
-        set_option(mmap_threshold, 32 << 20)
-        set_option(trim_threshold, 64 << 20)
+    host.bound_heap(64 << 20)
 
 
 def _check(reply: Reply) -> None:
