@@ -95,7 +95,7 @@ def test_a_verdict_is_measured_again_but_rarely():
     assert (tile.checks < 12, tile.batcher.obstacle()) == (True, "")
 
 
-@pytest.mark.parametrize(("ratio", "checks"), [(1.0, 1), (1.5, 3 * 6)])
+@pytest.mark.parametrize(("ratio", "checks"), [(1.0, 3), (1.5, 3 * 6)])
 def test_long_batches_are_measured_only_while_that_pays(ratio, checks):
     tile = Tile(lambda *_: ratio)
     tile.seconds = 10.0
@@ -104,11 +104,19 @@ def test_long_batches_are_measured_only_while_that_pays(ratio, checks):
     assert tile.checks == checks
 
 
+def test_what_batches_have_gained_pays_for_measuring_other_kinds():
+    tile = Tile(lambda _, rows: 1.0 if rows == 400 else 2.0)
+    tile.seconds = 0.5
+    for rows in (1000, 1000, 200):
+        tile.settle([Request(rows, stack=rows), Request(rows, stack=rows)])
+    assert tile.settle([Request(70, stack=70), Request(70, stack=70)])[0] == "stack"
+
+
 def test_the_allowance_for_vain_measurements_is_a_hundredth_of_the_time():
     allowance, spent = Allowance(), 0.0
     for now in range(1000):
         if allowance.is_left(now):
-            allowance.spend(0.1, now)
+            allowance.spend(0.1)
             spent += 0.1
     assert 10 <= spent <= 10.4
 

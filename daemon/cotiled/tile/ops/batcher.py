@@ -103,7 +103,7 @@ class Batcher:
             gain = self._gain(kind := _kind(members, variant, contended))
             if any(0 < member.deadline < clock() + 2 * gain.seconds for member in members):
                 continue  # Alone it may still be in time, and can be stopped if it is not.
-            affordable = gain.is_worthwhile or self._allowance.is_left(clock())
+            affordable = gain.is_worthwhile or gain.is_half_measured or self._allowance.is_left(clock())
             if affordable and gain.offer(promising=not self._has_lost_with_fewer_rows(kind)):
                 best = members, Choice(variant, gain, checked=True)
                 break
@@ -114,6 +114,8 @@ class Batcher:
             return {candidates[0]: 1.0}
         members, choice = best
         self._declined, self._has_gained = 0, self._has_gained or not choice.checked
+        if not choice.checked:
+            self._allowance.earn(choice.gain.seconds * (choice.gain.ratio - 1))
         members[0].lead(choice)
         # Half of the time is taken to go to reading the weights, which all need alike.
         rows = sum(member.traits.rows for member in members)
@@ -123,7 +125,7 @@ class Batcher:
         """Notes how many seconds a batch took, and its requests one by one."""
         gain.learn(alone / max(together, 1e-9))
         if not gain.is_worthwhile:
-            self._allowance.spend(together, clock())
+            self._allowance.spend(together)
 
     def _possible(self, candidates: list[C], most: int, contended: bool) -> Iterator[tuple[list[C], Engine | None]]:
         first = candidates[0].traits

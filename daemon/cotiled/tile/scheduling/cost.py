@@ -10,8 +10,10 @@ _LEAST_GAIN = 1.04
 _FEWEST_SAMPLES, _MOST_SAMPLES = 3, 5
 #: It is measured again after this many chances to batch, and then ever more rarely: at most this many apart.
 _RECHECKS = (256, 4096)
-#: Measuring batches that turn out to gain nothing may take this share of one core, and so many seconds at a stretch.
-_WASTE_SHARE, _WASTE_AT_ONCE = 0.01, 0.25
+#: Measuring batches that turn out to gain nothing may take this share of one core, saved up to so many seconds.
+_WASTE_SHARE, _MOST_SAVED = 0.01, 0.25
+#: It may also take this share of the time that batches have gained, saved up to so many.
+_GAIN_SHARE, _MOST_EARNED = 0.1, 5.0
 
 
 class Cost:
@@ -34,13 +36,21 @@ class Allowance:
     """Bounds the time that goes into measuring batches in vain. A measured batch runs its requests twice."""
 
     def __init__(self) -> None:
-        self._repaid = -math.inf
+        self._seconds, self._counted = _MOST_SAVED, math.inf
 
     def is_left(self, now: float) -> bool:
-        return (self._repaid - now) * _WASTE_SHARE < _WASTE_AT_ONCE
+        self._add(max(now - self._counted, 0) * _WASTE_SHARE, _MOST_SAVED)
+        self._counted = now
+        return self._seconds > 0
 
-    def spend(self, seconds: float, now: float) -> None:
-        self._repaid = max(self._repaid, now) + seconds / _WASTE_SHARE
+    def earn(self, gained: float) -> None:
+        self._add(gained * _GAIN_SHARE, _MOST_EARNED)
+
+    def spend(self, seconds: float) -> None:
+        self._seconds -= seconds
+
+    def _add(self, seconds: float, most: float) -> None:
+        self._seconds = max(self._seconds, min(self._seconds + seconds, most))
 
 
 class Gain:
@@ -58,6 +68,10 @@ class Gain:
     @property
     def is_worthwhile(self) -> bool:
         return self.ratio > _LEAST_GAIN
+
+    @property
+    def is_half_measured(self) -> bool:
+        return 0 < len(self._samples) < _FEWEST_SAMPLES
 
     @property
     def is_loss(self) -> bool:
