@@ -21,11 +21,12 @@ _FIRST_ID = 1_000_000
 _UNITS = ("cotiled.service", "system-cotiled.slice/cotiled@ort:cpu.service", "systemd-journald.service")
 _GROUPS = ["init.scope", *(f"system.slice/{unit}" for unit in _UNITS), "app.slice/cotiled.service", "."]
 
-#: Run as root, to let other users reach an installation that lies in a home.
+#: Run as root, to let other users reach an installation that lies in a home or in /tmp.
 _OUTSIDE = """
 held=$1; shift
 for path; do mount -o bind,X-mount.mkdir "$path" "$held$path"; done
 for home in /root /home; do mount -t tmpfs -o mode=755,uid={first},gid={first} tmpfs $home; done
+mount -t tmpfs -o uid={first},gid={first} tmpfs /tmp
 for path; do mount -o bind,ro,X-mount.mkdir "$held$path" "$path"; done
 exec unshare --user --keep-caps sh -ec 'echo; read -r _
     exec setpriv --reuid 0 --regid 0 --clear-groups --inh-caps=-all \
@@ -41,13 +42,15 @@ echo root:x:0: > /run/etc/group
 for node in null zero full random urandom; do touch /run/dev/$node; mount --bind /dev/$node /run/dev/$node; done
 mount --rbind /run/etc /etc
 mount --rbind /run/dev /dev
-mount -t tmpfs tmpfs /tmp
 mount -t tmpfs -o X-mount.mkdir tmpfs /sys/fs/cgroup/systemd
 for group in {groups}; do
     mkdir -p /sys/fs/cgroup/systemd/$group && ln -s /dev/null /sys/fs/cgroup/systemd/$group/cgroup.procs
 done
 chmod -R a+w /sys/fs/cgroup/systemd
-mkdir -p /etc/systemd/system
+mkdir -p /etc/systemd/system/service.d
+for path in {in_tmp}; do
+    printf '[Service]\\nBindReadOnlyPaths=%s\\n' "$path" >> /etc/systemd/system/service.d/past-private-tmp.conf
+done
 systemd-id128 new > /etc/machine-id
 for target in sysinit basic multi-user; do echo '[Unit]' > /etc/systemd/system/$target.target; done
 for wants in /lib/systemd/system/*.wants; do mount -t tmpfs tmpfs $wants; done
@@ -65,15 +68,14 @@ def own_group():
 
 class Host:
     def __enter__(self):
-        self._held = tempfile.TemporaryDirectory()
+        self._held = tempfile.TemporaryDirectory(dir="/dev/shm")
         needed = {Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[2]}
-        in_homes = sorted(path for path in needed if path.is_relative_to("/root") or path.is_relative_to("/home"))
+        hidden = sorted(path for path in needed if path.parts[1] in ("root", "home", "tmp"))
+        in_tmp = shlex.join(str(path) for path in hidden if path.parts[1] == "tmp")
+        groups = shlex.join(f"{own_group()}/{group}" for group in _GROUPS)
         self._process = subprocess.Popen(
-            ["unshare", "--mount", "sh", "-ec", _OUTSIDE.format(first=_FIRST_ID), "sh", self._held.name, *in_homes],
-            env={
-                "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
-                "INSIDE": _INSIDE.format(groups=shlex.join(f"{own_group()}/{group}" for group in _GROUPS)),
-            },
+            ["unshare", "--mount", "sh", "-ec", _OUTSIDE.format(first=_FIRST_ID), "sh", self._held.name, *hidden],
+            env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "INSIDE": _INSIDE.format(groups=groups, in_tmp=in_tmp)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd="/",
