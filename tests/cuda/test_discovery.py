@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import cotile
+from cotile_proto.hardware import NVIDIA, accelerator_vendors
 from tests.cuda.models import CPU, CUDA, PRODUCT, W, X
 
 DISCOVER = """
@@ -28,12 +29,13 @@ def test_a_host_without_a_gpu_lists_none_and_runs_on_the_cpu_with_a_warning(star
     daemon = start(LD_LIBRARY_PATH="", PYTHONPATH="", CUDA_VISIBLE_DEVICES="")  # The mask is for a host with one.
     listed = daemon.cli("devices", "--json")
     assert [device["name"] for device in json.loads(listed.stdout)] == ["ort:cpu"]
-    assert "ort:cuda: NVIDIA's driver" in listed.stderr
+    why = "NVIDIA's driver" if NVIDIA in accelerator_vendors() else "this host has no NVIDIA GPU"
+    assert f"ort:cuda: {why}" in listed.stderr
     with pytest.warns(UserWarning, match=f"no {CUDA}, so this session runs on ort:cpu"):
         session = cotile.InferenceSession(PRODUCT, providers=[CUDA, CPU], address=daemon.address)
     assert session.get_providers() == [CPU]
     np.testing.assert_allclose(session.run(None, {"x": X})[0], X @ W, atol=1e-6)
-    with pytest.raises(cotile.NotFound, match="ort:cuda: NVIDIA's driver"):
+    with pytest.raises(cotile.NotFound, match=f"ort:cuda: {why}"):
         daemon.connect("cuda").load(PRODUCT)
 
 
