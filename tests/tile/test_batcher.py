@@ -8,6 +8,7 @@ from cotile_proto.errors import LimitExceeded, Unsupported
 from cotile_proto.v1.model_pb2 import Blob, Record, Signature
 from cotiled.drivers.base import Engine
 from cotiled.tile.ops.batcher import Batcher, Traits
+from cotiled.tile.ops.variants import Variants
 from cotiled.tile.scheduling.cost import Allowance
 from cotiled.tile.scheduling.loop import clock
 
@@ -42,7 +43,7 @@ class Tile:
         self.seconds = 0.001
         record = Record(kind=Record.OPTIMIZED_ONNX, files={"w": Blob(size=1 << 30)})
         record.signature.analysis = Signature.DONE
-        self.batcher = Batcher(record, self.asked.append)
+        self.batcher = Batcher(record, Variants(record, self.asked.append, compiled=False))
 
     def decide(self, requests, most=8):
         members = list(self.batcher.choose(requests, most, True))

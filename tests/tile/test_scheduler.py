@@ -26,6 +26,7 @@ class Work:
     batchable: bool = False
     cost: Cost = field(default_factory=Cost)
     isolation: float = float("inf")
+    is_serial: bool = False
 
     def __post_init__(self):
         self.cost.learn(self.seconds)
@@ -122,6 +123,12 @@ def test_a_lone_caller_gets_every_core_and_a_crowd_one_each():
     assert not started(scheduler, [Work(Flow(NORMAL)) for _ in range(6)], 0.001)
     scheduler.finish(dispatch, 0.002)
     assert [dispatch.slots for dispatch in started(scheduler, [], 0.002)] == [1] * 4
+
+
+def test_a_lone_run_that_is_mostly_python_leaves_its_other_cores_to_newcomers():
+    scheduler = Scheduler(4, True)
+    assert started(scheduler, [Work(Flow(NORMAL), is_serial=True)])[0].slots == 4
+    assert [dispatch.slots for dispatch in started(scheduler, [Work(Flow(NORMAL)) for _ in range(6)], 0.001)] == [1] * 3
 
 
 def test_a_caller_is_lone_again_soon_after_the_crowd_has_gone():

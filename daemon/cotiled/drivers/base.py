@@ -88,6 +88,8 @@ class Engine(ABC):
     report: Record | None = None
     #: Whether the driver's streams take its calls.
     submits_calls = False
+    #: Whether its model's variants for selective batching can be given an empty tensor.
+    batches_empty_inputs = True
 
     @abstractmethod
     def prepare(self, inputs: Mapping[str, Value], outputs: Mapping[str, Target]) -> Call:

@@ -42,6 +42,8 @@ class OpenVinoEngine(Engine):
     With `has_streams`, contended runs get a second import, with a stream for each core, when first needed.
     """
 
+    batches_empty_inputs = False  # A variant would flatten one into rows that are not there.
+
     def __init__(
         self, open_model: Callable[[bool], Any], record: Record, transfers: Transfers | None, *, has_streams: bool
     ) -> None:

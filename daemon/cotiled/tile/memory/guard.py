@@ -61,7 +61,7 @@ class _Program(Program):
 class _Engine(Engine):
     def __init__(self, engine: Engine, guard: Guard) -> None:
         self._held, self._guard, self.report = guard.hold(self, engine), guard, engine.report
-        self.submits_calls = engine.submits_calls
+        self.submits_calls, self.batches_empty_inputs = engine.submits_calls, engine.batches_empty_inputs
 
     def prepare(self, inputs: Mapping[str, Value], outputs: Mapping[str, Target]) -> Call:
         guard = self._guard

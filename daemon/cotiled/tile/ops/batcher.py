@@ -1,9 +1,9 @@
 """Chooses, by what it has measured, whether a model's waiting requests run alone, stacked or through a variant."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
-from cotile_proto.v1.model_pb2 import BatchVariant, Record, Signature
+from cotile_proto.v1.model_pb2 import Record, Signature
 from cotiled.drivers.base import Engine
 from cotiled.tile.ops.variants import Variants
 from cotiled.tile.scheduling.cost import Allowance, Gain
@@ -64,8 +64,8 @@ C = TypeVar("C", bound=Candidate)
 class Batcher:
     """A model's group in the scheduler. Batches change its state without the lock: a race costs one more check."""
 
-    def __init__(self, record: Record, ask: Callable[[BatchVariant], object]) -> None:
-        self._record, self.variants = record, Variants(record, ask)
+    def __init__(self, record: Record, variants: Variants) -> None:
+        self._record, self.variants = record, variants
         #: What a check has found against stacking.
         self.stacking_fault = ""
         #: The stacked batches of differing requests that have agreed with running alone.

@@ -25,7 +25,7 @@ _VARIED_CHECKS = 3
 Feed = dict[str, Any]
 
 
-def traits_of(run: PreparedRun) -> Traits:
+def traits_of(run: PreparedRun, engine: Engine) -> Traits:
     """A request's rows are guessed: as its fewest tokens, or else as the vectors of its first input."""
     plan, inputs, record = run.plan, run.inputs, run.handle.model.record
     tokens, vectors, flags = [], [], []
@@ -40,9 +40,8 @@ def traits_of(run: PreparedRun) -> Traits:
         elif shape:
             vectors.append(count // shape[-1])
     rows = min(tokens or vectors[:1], default=1)
-    # In a variant, OpenVINO would flatten an empty tensor into rows that are not there.
-    misread = record.kind == Record.OPENVINO_BLOB and any(0 in shape for shape in plan.padded.values())
-    return Traits(plan.group, rows, plan.footprint, tuple(flags) if plan.is_regular and not misread else None)
+    fits = plan.is_regular and (engine.batches_empty_inputs or not any(0 in shape for shape in plan.padded.values()))
+    return Traits(plan.group, rows, plan.footprint, tuple(flags) if fits else None)
 
 
 class _Unsound(Exception):

@@ -13,6 +13,7 @@ from cotile_proto.v1.model_pb2 import Record, Signature
 from cotiled.config.settings import LiveSettings
 from cotiled.drivers.base import Engine, Program
 from cotiled.tile.ops.batcher import Batcher
+from cotiled.tile.ops.variants import Variants
 from cotiled.tile.scheduling.cost import Cost
 from cotiled.tile.scheduling.executor import Executor
 from cotiled.tile.scheduling.stats import Counters
@@ -51,6 +52,8 @@ class ModelInstance:
         settings: LiveSettings,
         tell_front: Callable[[Response], object],
         invalidate: Callable[[object], object],
+        *,
+        compiles_variants: bool = False,
     ) -> None:
         """`invalidate` is called with the instance when one of its engines goes."""
         self.id, self.folder, self.record = model_id, folder, record
@@ -66,9 +69,7 @@ class ModelInstance:
         #: Engines from old cache entries that have yet to give a result.
         self.unverified: set[Variant] = set()
         self.counters = Counters()
-        self.batcher = Batcher(
-            record, lambda batch: tell_front(Response(wanted=EngineWanted(model=model_id, batch=batch)))
-        )
+        self.batcher = Batcher(record, Variants(record, self._ask_for_batch, compiled=compiles_variants))
         #: Whether a client asked for batching, which on a static-shape device takes buckets for the batch.
         self.needs_buckets = False
         #: Who waits for each engine, with their clients; and the engines on their way, with the client that asked.
@@ -78,6 +79,9 @@ class ModelInstance:
         self._sizes_seen: dict[str, set[int]] = defaultdict(set)
         self._variants_wanted = 0
         self._abandoned: Error | None = None
+
+    def _ask_for_batch(self, batch: model_pb2.BatchVariant) -> None:
+        self._tell_front(Response(wanted=EngineWanted(model=self.id, batch=batch)))
 
     def set_signature(self, signature: Signature) -> None:
         if self.record.signature.analysis == Signature.PENDING:

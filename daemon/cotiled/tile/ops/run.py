@@ -50,10 +50,12 @@ class RunTask(Task):
         if not prepared.repeatable:
             self.resources = prepared.buffers
             self.watchers = [_settle_buffers]
+        if prepared.has_deferred or len(plan.dtypes) < len(plan.outputs):  # It has strings, sequences or maps.
+            self.is_serial = True
 
     @cached_property
     def traits(self) -> Traits:
-        return traits_of(self.prepared)
+        return traits_of(self.prepared, self._engine)
 
     @property
     def model(self) -> int:

@@ -14,7 +14,8 @@ _LEAST_BYTES = 256 << 10
 class Variants:
     """Each is asked for when a batch could first have used it. No request waits for one."""
 
-    def __init__(self, record: Record, ask: Callable[[BatchVariant], object]) -> None:
+    def __init__(self, record: Record, ask: Callable[[BatchVariant], object], *, compiled: bool) -> None:
+        """`compiled` says that the device's driver compiles variants, so that they need not share the weights."""
         self._ask = ask
         #: By the number of requests, and whether the engine is for a contended tile.
         self.engines: dict[tuple[int, bool], Engine] = {}
@@ -23,7 +24,7 @@ class Variants:
         #: Whether one is on its way. They come one at a time, so that they take one core at most.
         self.pending = False
         self._refused: set[tuple[int, bool]] = set()
-        if record.kind not in (Record.OPTIMIZED_ONNX, Record.OPENVINO_BLOB):
+        if not compiled and record.kind != Record.OPTIMIZED_ONNX:
             self.give_up(CANNOT_SHARE)
         elif sum(blob.size for blob in record.files.values()) < _LEAST_BYTES:
             self.give_up("its weights are too small to gain by it")

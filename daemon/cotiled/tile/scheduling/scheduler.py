@@ -182,7 +182,8 @@ class Scheduler(Generic[W]):
         fresh = [dispatch for dispatch in self.running if now - dispatch.started < OVERDUE]
         if fresh:
             self._ask_by(fresh[0].started + OVERDUE)
-        if sum(dispatch.slots - 1 for dispatch in fresh) + len(self.running) < self.slots:
+        further = sum(dispatch.slots - 1 for dispatch in fresh if not dispatch.works[0].is_serial)
+        if len(self.running) + further < self.slots:
             self._clock = max(self._clock, min(map(_spent, flows)))
             return flows
         if not self.can_overlap:

@@ -12,7 +12,7 @@ from cotile_proto.ipc import descriptors, packets
 from cotile_proto.v1 import internal_pb2 as pb
 from cotile_proto.v1.model_pb2 import Record
 from cotile_proto.v1.service_pb2 import Reply
-from cotiled import logs
+from cotiled import drivers, logs
 from cotiled.config.settings import LiveSettings, Settings
 from cotiled.drivers.base import Engine, Program
 from cotiled.tile.memory.allocator import Allocator
@@ -149,6 +149,7 @@ class Control:
                 self._answer(command, outcome)
                 return
             if not load.HasField("wanted"):
+                device = self._allocator.driver.device
                 self._models[load.model] = ModelInstance(
                     load.model,
                     Path(load.folder),
@@ -157,6 +158,7 @@ class Control:
                     self._settings,
                     self._tell_front,
                     self._invalidate,
+                    compiles_variants=drivers.spec_of(device).compiles_variants(device),
                 )
             if model := self._models.get(load.model):
                 if load.HasField("wanted") and not model.per_shape:  # The entry may have been replaced.
