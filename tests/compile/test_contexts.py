@@ -1,6 +1,7 @@
 """Results for shipping, on the real QNN and OpenVINO plugins."""
 
 import json
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -265,6 +266,12 @@ def test_a_result_for_the_cpu_holds_nothing_particular_to_this_cpu(daemon, tmp_p
 def test_webgpu_runs_models_from_several_threads_and_has_no_context_to_ship(tmp_path):
     with Daemon(env={"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}) as daemon:
         need(daemon, "ort:webgpu")
+        try:
+            daemon.connect("ort:webgpu").close()
+        except cotile.Unsupported as error:
+            if "No supported adapters" not in str(error) or "VK_ICD_FILENAMES" in os.environ:
+                raise
+            pytest.skip("this machine has Vulkan's loader, but no driver for it")
         with daemon.connect("ort:webgpu") as client, ThreadPoolExecutor(2) as pool:
             loaded = [client.load(models.matmul(seed=seed)) for seed in (0, 1)]
             list(pool.map(lambda turn: check(loaded[turn % 2], turn % 2, 1e-4), range(40)))

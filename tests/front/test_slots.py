@@ -5,9 +5,10 @@ import asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cotiled.front.models.restores import Restores
 from cotiled.front.supervisor import slots
 from cotiled.front.supervisor.slots import EXPRESS_AFTER, EXPRESS_SECONDS, Job, Slots, SlotScheduler
-from cotiled.front.tasks import Requester
+from cotiled.front.tasks import Requester, requester
 
 
 def arrive(scheduler, user, client, now=0.0):
@@ -63,6 +64,27 @@ def test_every_job_ends_is_preempted_at_most_once_and_one_more_than_the_slots_ru
         for job in running:
             starts[job].add(job.started)
     assert all(len(each) in (1, 2) for each in starts.values())
+
+
+def test_models_that_many_clients_ask_for_come_back_four_at_a_time():
+    async def main():
+        restores, loading, at_once = Restores(), set(), []
+
+        async def ask(client):
+            async def load():
+                loading.add(client)
+                await asyncio.sleep(0)
+                at_once.append(len(loading))
+                loading.remove(client)
+                return client
+
+            requester.set(Requester("a", client))
+            return await restores.in_slot(load)
+
+        assert await asyncio.gather(*map(ask, range(12))) == list(range(12))
+        assert max(at_once) in (4, 5)  # On a slow machine, the express slot may open.
+
+    asyncio.run(main())
 
 
 def test_preempted_work_is_cancelled_and_done_again(monkeypatch):

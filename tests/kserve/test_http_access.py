@@ -93,10 +93,17 @@ def test_connections_and_unfinished_bodies_count_against_their_sender(start):
             return fetch(daemon, "/v2/models/add/infer", padded)[1].get("error", "none")
         return ""
 
+    def half_a_body_counts(connection):
+        """It is itself refused if it meets the other request's body, so it is sent afresh each time."""
+        connection.close()
+        with suppress(ConnectionError):
+            connection.request("POST", "/v2/models/add/infer", bytes(1_000_000), {"Content-Length": "2000000"})
+        time.sleep(0.1)
+        return "max_client_memory" in error()
+
     with ExitStack() as stack:
         connections = [stack.enter_context(closing(HTTPConnection(http_address(daemon)))) for _ in range(3)]
-        connections[0].request("POST", "/v2/models/add/infer", bytes(1_000_000), {"Content-Length": "2000000"})
-        until(lambda: "max_client_memory" in error())
+        until(lambda: half_a_body_counts(connections[0]))
         for connection in connections[1:] * 10:
             if "max_user_connections" not in error():
                 connection.close()

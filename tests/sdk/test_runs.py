@@ -55,6 +55,7 @@ def test_an_array_from_empty_is_read_afresh_at_each_run(client):
 
 
 def test_shared_memory_is_given_back_with_the_arrays_that_lie_in_it(daemon):
+    gc.collect()  # An earlier test's results may still lie in shared memory.
     with daemon.connect() as client:
         until(lambda: not shared_bytes(daemon))
         array = client.empty(1 << 20, "uint8")
