@@ -31,6 +31,8 @@ def await_final_entries(daemon: Daemon) -> None:
 def warm_batching(daemon: Daemon, load: Callable[[], object]) -> None:
     """Applies a load until the variants that it calls for are built, and their first batches checked."""
     await_final_entries(daemon)
-    for _ in range(3):
+    variants: list[int] = []
+    while len(variants) < 3 or variants[-3] != variants[-1]:
         load()
         settle(daemon)
+        variants.append(len(daemon.events("loaded a variant for batching")))
