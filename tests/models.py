@@ -22,6 +22,14 @@ def add(amount=1.0):
     return parse("g (float[n] x) => (float[n] y) { y = Add(x, amount) }", amount=np.float32(amount))
 
 
+def growing(caches, width, kind="float"):
+    """Each of the inputs `past0`, `past1` and so on gains the row `x`, and is the output `present0` and so on."""
+    ports = [f"{kind}[{{rows}},{width}] {{name}}{index}" for index in range(caches)]
+    pasts, presents = (", ".join(ports).format(name=name, rows=f"{name}s") for name in ("past", "present"))
+    nodes = " ".join(f"present{index} = Concat<axis=0>(past{index}, x)" for index in range(caches))
+    return parse(f"g ({kind}[1,{width}] x, {pasts}) => ({presents}) {{ {nodes} }}")
+
+
 def matmul(size=16, seed=0, batch="batch"):
     """y = relu(x @ weights(size, size, seed=seed))."""
     text = f"g (float[{batch},{size}] x) => (float[{batch},{size}] y) {{ h = MatMul(x, w) y = Relu(h) }}"

@@ -74,6 +74,16 @@ def test_ten_chained_runs_move_only_their_ends(gpu):
         np.testing.assert_allclose(model.run({"x": X})["y"], X + 1)
 
 
+def test_many_kept_caches_stay_on_the_device(gpu):
+    model, x, names = gpu.load(models.growing(6, X.size)), uploaded(gpu, X[None]), range(6)
+    caches = [uploaded(gpu, X[None] + index) for index in names]
+    with crossing(gpu, 0, 0):
+        for _ in range(3):
+            inputs = {"x": x} | {f"past{index}": caches[index] for index in names}
+            caches = list(model.run(inputs, keep=[f"present{index}" for index in names]).values())
+    np.testing.assert_array_equal([cache.read() for cache in caches], [[X + index, X, X, X] for index in names])
+
+
 def test_the_opencl_layer_sees_only_the_ends_of_the_chain_too(daemon_on):
     daemon = daemon_on(OpenVino(), stand_in=True)
     with daemon.connect() as client:

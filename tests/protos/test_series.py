@@ -11,7 +11,7 @@ ARENA = np.arange(32, dtype=np.float32).view(np.uint8)
 
 
 def series(**changes):
-    codec.write_series(message := TensorSeries(), (1, 2), np.dtype(np.float32), 1, {"last": 120, "first": 0})
+    codec.write_series(message := TensorSeries(), (1, 2), np.dtype(np.float32), ["last", "first"], [120, 0], 1)
     for name in changes:
         message.ClearField(name)
     message.MergeFrom(TensorSeries(**changes))

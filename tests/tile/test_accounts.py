@@ -23,6 +23,7 @@ class Actor:
     def __init__(self, daemon, chance):
         self.client, self.chance = daemon.connect(None, chance.choice(["direct", "grpc"])), chance
         self.add, self.expand = self.client.load(models.add()), self.client.load(neighbours.EXPAND)
+        self.growing = self.client.load(models.growing(6, 16))
         self.queue, self.buffers, self.events = self.client.queue(), [], []
 
     def _array(self):
@@ -41,6 +42,11 @@ class Actor:
     def keep(self):
         timeout = self.chance.choice([None, self.chance.uniform(1e-5, 2e-3)])
         self.buffers.append(self.add.run({"x": self._some()}, timeout=timeout, keep=["y"])["y"])
+
+    def keep_several(self):
+        timeout, row = self.chance.choice([None, self.chance.uniform(1e-5, 2e-3)]), np.ones((1, 16), np.float32)
+        inputs, names = {port.name: row for port in self.growing.inputs}, [port.name for port in self.growing.outputs]
+        self.buffers.append(self.growing.run(inputs, timeout=timeout, keep=names)["present3"].reshape(32))
 
     def submit(self):
         self.events.append(self.queue.run(self.add, {"x": self._some()}, keep=self.chance.choice([[], ["y"]])))

@@ -13,8 +13,8 @@ def test_a_size_class_holds_the_size_and_wastes_at_most_an_eighth_or_a_page(size
 
 def test_the_newest_block_of_a_class_is_reused_and_the_stalest_class_is_trimmed():
     pool = Pool()
-    for size, block in [(10, "a"), (20, "b"), (10, "c"), (10, "d")]:
-        pool.put(size, block)
-    assert (pool.take(30), pool.take(10), pool.size) == (None, "d", 40)
+    for size, blocks in [(10, "a"), (20, "b"), (10, "cdef")]:
+        pool.put(size, blocks)
+    assert (pool.take(30, 1), pool.take(10, 1), pool.take(10, 2), pool.size) == ([], ["f"], ["e", "d"], 40)
     assert (pool.trim(40), pool.trim(25), pool.size) == ([], ["b"], 20)
-    assert (sorted(pool.trim(0)), pool.size, pool.take(10)) == (["a", "c"], 0, None)
+    assert (pool.take(10, 5), pool.size, pool.take(10, 1), pool.trim(0)) == (["c", "a"], 0, [], [])

@@ -10,7 +10,7 @@ from cotile_proto.tensors import dtypes
 from cotile_proto.v1.values_pb2 import BufferView, Tensor
 from cotiled.drivers.memory import HostMemory
 from cotiled.tile.memory.buffer import Buffer
-from cotiled.tile.memory.view import View
+from cotiled.tile.memory.view import Layout, View
 
 CAPACITY = 40
 
@@ -21,7 +21,7 @@ def view(shape, strides, offset):
     memory.write(0, np.arange(CAPACITY, dtype=np.int32).view(np.uint8))
     place = BufferView(offset=offset, strides=strides)
     tensor = Tensor(dtype=dtypes.from_numpy(np.dtype(np.int32)).number, shape=shape, buffer=place)
-    return View(Buffer(1, 4 * CAPACITY, memory, None), tensor, 1 << 20)
+    return View(Buffer(1, 4 * CAPACITY, memory, None), Layout.checked(tensor, 4 * CAPACITY, 1 << 20))
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(-6, 9)), max_size=3), st.integers(0, CAPACITY))

@@ -168,7 +168,7 @@ class BufferBase(DeviceTensor):
 
     async def _free(self, waiter: Waiter) -> None:
         allocation, calls = self._allocation, self._allocation.worker.calls
-        if not allocation.finalizer.detach():
+        if not allocation.detach():
             raise InvalidArgument("the buffer was freed already")
         request = Request(free=Free(buffer=allocation.handle))
         # Memory that was lost with its worker needs no freeing.
@@ -203,5 +203,5 @@ class Buffer(BufferBase):
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._allocation.finalizer.alive:
+        if self._allocation.unfreed:
             self.free()

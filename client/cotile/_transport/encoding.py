@@ -1,8 +1,8 @@
 """The one encoder of runs, and the one decoder of their results, for plain and queued runs on both transports."""
 
 import math
-from collections.abc import Container, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Container, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,11 +12,12 @@ from cotile_proto.errors import InvalidArgument
 from cotile_proto.tensors import checks, codec, dtypes
 from cotile_proto.tensors.shapes import Shape
 from cotile_proto.v1.service_pb2 import Reply, Request
-from cotile_proto.v1.values_pb2 import Tensor
+from cotile_proto.v1.tile_pb2 import Run
+from cotile_proto.v1.values_pb2 import Tensor, TensorSeries
 
-_NO_TARGETS: Mapping[str, DeviceTensor] = {}
-#: So many kept outputs are worth freeing with one request.
-_MANY = 4
+T = TypeVar("T")
+
+_NONE: Mapping[str, Any] = {}
 
 
 class EncodedRun(NamedTuple):
@@ -30,7 +31,7 @@ def encode_run(
     spec: RunSpec,
     inputs: Mapping[str, Any],
     packer: codec.Packer,
-    into: Mapping[str, DeviceTensor] = _NO_TARGETS,
+    into: Mapping[str, DeviceTensor] = _NONE,
     skip: Container[str] = (),
 ) -> EncodedRun:
     """Checks a run against the model's signature, and makes its request. The caller adds the inputs in `skip`."""
@@ -43,6 +44,7 @@ def encode_run(
     run.model = spec.model.handle
     run.outputs.extend(spec.outputs)
     run.keep.extend(spec.keep)
+    run.takes_series = len(spec.keep) >= codec.MANY
     submission.priority = spec.priority  # type: ignore[assignment]
     submission.alone, submission.retries, submission.ticket = spec.exclusive, spec.retries, spec.ticket
     if spec.timeout is not None:
@@ -54,13 +56,26 @@ def encode_run(
         checks.check_type(f"the buffer for output {name!r}", contract.outputs[name].type, buffer)
         if (shape := contract.exact(name, shapes)) is not None:
             checks.check_fit(name, shape, buffer, buffer._dense)
-    add_input = run.inputs.add
+    buffers = {}
     for name, value in values.items():
         if isinstance(value, DeviceTensor):
-            value._describe(add_input(name=name).tensor, worker)
+            buffers[name] = value
         elif name not in skip:
-            packer.value(add_input(name=name), value)
+            packer.value(run.inputs.add(name=name), value)
+    if buffers:
+        _add_buffers(run, buffers, worker, as_series=run.takes_series and worker.protocol >= 2)
     return EncodedRun(request, shapes)
+
+
+def _add_buffers(run: Run, buffers: Mapping[str, DeviceTensor], worker: WorkerConnection, *, as_series: bool) -> None:
+    alike: dict[tuple[Shape, np.dtype[Any]], dict[str, int]] = {}
+    for name, buffer in buffers.items():
+        if as_series and buffer._dense and not buffer.offset:
+            alike.setdefault((buffer.shape, buffer.dtype), {})[name] = buffer._check(worker)
+        else:
+            buffer._describe(run.inputs.add(name=name).tensor, worker)
+    for (shape, dtype), handles in alike.items():
+        codec.write_series(run.series.add(), shape, dtype, handles, handles.values(), None)
 
 
 def coerce_inputs(spec: RunSpec, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -106,27 +121,38 @@ def decode_outputs(
     spec: RunSpec,
     reply: Reply,
     arenas: codec.Arenas,
-    into: Mapping[str, DeviceTensor] = _NO_TARGETS,
-    skip: Container[str] = (),
+    into: Mapping[str, DeviceTensor] = _NONE,
+    read: Mapping[str, Any] = _NONE,
 ) -> dict[str, Any]:
     """A run's results by name. Kept outputs get their owners here, so a reply must be decoded only once.
 
-    `skip` names the outputs that the transport reads itself.
+    `read` has the outputs that the transport has read itself.
     """
-    results: dict[str, Any] = {}
+    results, one_of_many = dict(read), len(spec.keep) >= codec.MANY
+
+    def keep(names: Iterable[str], handles: Iterable[int], described: Tensor | TensorSeries) -> None:
+        shape, dtype = tuple(described.shape[:]), dtypes.to_numpy(described.dtype)
+        size, buffer_type = math.prod(shape) * dtype.itemsize, spec.buffer_type
+        for name, handle in zip(names, handles, strict=True):
+            results[name] = buffer_type(Allocation(worker, handle, size, one_of_many=one_of_many), shape, dtype)
+
+    for series in reply.outputs.series:
+        if series.buffers:
+            keep(series.names[:], series.buffers[:], series)
     for value in reply.outputs.values:
         name, tensor = value.name, value.tensor
         if not tensor.HasField("buffer"):
-            if name not in skip:
+            if name not in read:
                 results[name] = codec.read_value(value, lambda message: decode_tensor(message, arenas))
-            continue
-        shape, dtype = tuple(tensor.shape[:]), dtypes.to_numpy(tensor.dtype)
-        if (target := into.get(name)) is None:
-            size = math.prod(shape) * dtype.itemsize
-            allocation = Allocation(worker, tensor.buffer.handle, size, one_of_many=len(spec.keep) >= _MANY)
-            results[name] = spec.buffer_type(allocation, shape, dtype)
-        elif shape == target.shape:
+        elif (target := into.get(name)) is None:
+            keep([name], [tensor.buffer.handle], tensor)
+        elif (shape := tuple(tensor.shape[:])) == target.shape:
             results[name] = target
         else:  # It filled the start of a larger buffer.
-            results[name] = spec.buffer_type(target._allocation, shape, dtype, None, target.offset)
-    return results
+            results[name] = spec.buffer_type(target._allocation, shape, target.dtype, None, target.offset)
+    return in_order(spec, results)
+
+
+def in_order(spec: RunSpec, outputs: dict[str, T]) -> dict[str, T]:
+    """A reply's outputs as they were asked for. They may be others, if a named model has just been replaced."""
+    return {name: outputs[name] for name in spec.outputs or spec.model.contract.outputs if name in outputs} | outputs

@@ -1,6 +1,6 @@
 """A client's connection to one worker, and the buffers that live there."""
 
-import weakref
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Set
 from functools import partial
@@ -104,13 +104,27 @@ class WorkerConnection(ABC):
 class Allocation:
     """A buffer in a worker. It is freed when the last tensor that lies in it has gone."""
 
+    #: Its handle, until it is freed. Taking that out of a list is one step, so no two threads both do.
+    unfreed: list[int] = []  # noqa: RUF012
+
     def __init__(
         self, worker: WorkerConnection, handle: int, size: int, *, writable: bool = True, one_of_many: bool = False
     ) -> None:
         self.worker, self.handle, self.size, self.writable = worker, handle, size, writable
-        self.finalizer = weakref.finalize(self, worker.free_with_others if one_of_many else worker.free, handle)
-        self.finalizer.atexit = False
-        self._owner = worker.owner()
+        self._owner, self._free = worker.owner(), worker.free_with_others if one_of_many else worker.free
+        self.unfreed = [handle]
+
+    def detach(self) -> bool:
+        """Leaves the freeing to the caller. Of all callers, only the first gets True."""
+        try:
+            self.unfreed.pop()
+        except IndexError:
+            return False
+        return True
+
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self.unfreed and not exiting():
+            self._free(self.handle)
 
 
 class DeviceTensor:
@@ -126,7 +140,7 @@ class DeviceTensor:
     def _check(self, worker: WorkerConnection) -> int:
         """Returns the allocation's handle, if it may be used with that worker."""
         allocation = self._allocation
-        if not allocation.finalizer.alive:
+        if not allocation.unfreed:
             raise InvalidArgument("the buffer was freed")
         allocation.worker.calls.check()
         if allocation.worker is not worker:

@@ -35,7 +35,7 @@ class Buffer(BufferBase):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if self._allocation.finalizer.alive:
+        if self._allocation.unfreed:
             await self.free()
 
 

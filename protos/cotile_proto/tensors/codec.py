@@ -4,7 +4,7 @@ A tensor is an array, a sequence a list, a map a dict, and an empty optional Non
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ Arenas = Callable[[int], Array]
 
 #: NumPy's own limit.
 MAX_RANK = 64
+#: From this many inputs or outputs, those that are alike are named in series.
+MANY = 6
 #: Python objects are made and freed this many at a time, so that other threads get the GIL between.
 _PIECE = 8192
 
@@ -160,13 +162,22 @@ def read_series(message: TensorSeries, arenas: Arenas) -> dict[str, Array]:
 
 
 def write_series(
-    message: TensorSeries, shape: Sequence[int], dtype: np.dtype[Any], arena: int, offsets: Mapping[str, int]
+    message: TensorSeries,
+    shape: Sequence[int],
+    dtype: np.dtype[Any],
+    names: Iterable[str],
+    places: Iterable[int],
+    arena: int | None,
 ) -> None:
-    message.dtype, region = dtypes.from_numpy(dtype).number, message.region
-    region.arena, region.size = arena, math.prod(shape) * dtype.itemsize
+    """`places` are offsets in the arena, or with no arena the handles of buffers."""
+    message.dtype = dtypes.from_numpy(dtype).number
     message.shape.extend(shape)
-    message.names.extend(offsets)
-    message.offsets.extend(offsets.values())
+    message.names.extend(names)
+    if arena is None:
+        message.buffers.extend(places)
+    else:
+        message.region.arena, message.region.size = arena, math.prod(shape) * dtype.itemsize
+        message.offsets.extend(places)
 
 
 def read_value(message: Value, tensor: Callable[[Tensor], Array]) -> Any:

@@ -109,7 +109,7 @@ class Run(_message.Message):
     TAKES_SERIES_FIELD_NUMBER: _builtins.int
     model: _builtins.int
     takes_series: _builtins.bool
-    """Lets the reply name the outputs in `room` as series."""
+    """Lets the reply name the outputs in `room`, and those in `keep`, as series."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[_values_pb2.Value]: ...
     @_builtins.property

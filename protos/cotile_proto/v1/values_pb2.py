@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63otile_proto/v1/values.proto\x12\tcotile.v1\"\xa1\x01\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x03raw\x18\x03 \x01(\x0cH\x00\x12#\n\x06region\x18\x04 \x01(\x0b\x32\x11.cotile.v1.RegionH\x00\x12\'\n\x06\x62uffer\x18\x05 \x01(\x0b\x32\x15.cotile.v1.BufferViewH\x00\x12\x13\n\tparameter\x18\x06 \x01(\tH\x00\x42\x07\n\x05place\"o\n\x0cTensorSeries\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12\r\n\x05shape\x18\x02 \x03(\x03\x12!\n\x06region\x18\x03 \x01(\x0b\x32\x11.cotile.v1.Region\x12\r\n\x05names\x18\x04 \x03(\t\x12\x0f\n\x07offsets\x18\x05 \x03(\x04\"5\n\x06Region\x12\r\n\x05\x61rena\x18\x01 \x01(\x04\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\"=\n\nBufferView\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0f\n\x07strides\x18\x03 \x03(\x03\"\x8a\x01\n\x05Value\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x06tensor\x18\x02 \x01(\x0b\x32\x11.cotile.v1.TensorH\x00\x12\'\n\x08sequence\x18\x03 \x01(\x0b\x32\x13.cotile.v1.SequenceH\x00\x12\x1d\n\x03map\x18\x04 \x01(\x0b\x32\x0e.cotile.v1.MapH\x00\x42\x06\n\x04kind\"+\n\x08Sequence\x12\x1f\n\x05items\x18\x01 \x03(\x0b\x32\x10.cotile.v1.Value\"I\n\x03Map\x12\x1f\n\x04keys\x18\x01 \x01(\x0b\x32\x11.cotile.v1.Tensor\x12!\n\x06values\x18\x02 \x01(\x0b\x32\x11.cotile.v1.Tensor\"\xe9\x02\n\x07\x46\x61ilure\x12%\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x17.cotile.v1.Failure.Code\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xa5\x02\n\x04\x43ode\x12\x0c\n\x08INTERNAL\x10\x00\x12\x14\n\x10INVALID_ARGUMENT\x10\x01\x12\x11\n\rINVALID_MODEL\x10\x02\x12\x11\n\rCOMPILE_ERROR\x10\x03\x12\r\n\tNOT_FOUND\x10\x04\x12\x0f\n\x0bUNSUPPORTED\x10\x05\x12\x15\n\x11PERMISSION_DENIED\x10\x06\x12\x12\n\x0eLIMIT_EXCEEDED\x10\x07\x12\x0e\n\nRUN_FAILED\x10\x08\x12\x15\n\x11\x44\x45PENDENCY_FAILED\x10\t\x12\r\n\tCANCELLED\x10\n\x12\x0b\n\x07TIMEOUT\x10\x0b\x12\x0f\n\x0b\x44\x45VICE_LOST\x10\x0c\x12\x0f\n\x0bUNAVAILABLE\x10\r\x12\x11\n\rSTORAGE_ERROR\x10\x0e\x12\x10\n\x0cPOLICY_ERROR\x10\x0f\"\x07\n\x05\x45mptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63otile_proto/v1/values.proto\x12\tcotile.v1\"\xa1\x01\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x03raw\x18\x03 \x01(\x0cH\x00\x12#\n\x06region\x18\x04 \x01(\x0b\x32\x11.cotile.v1.RegionH\x00\x12\'\n\x06\x62uffer\x18\x05 \x01(\x0b\x32\x15.cotile.v1.BufferViewH\x00\x12\x13\n\tparameter\x18\x06 \x01(\tH\x00\x42\x07\n\x05place\"\x80\x01\n\x0cTensorSeries\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12\r\n\x05shape\x18\x02 \x03(\x03\x12!\n\x06region\x18\x03 \x01(\x0b\x32\x11.cotile.v1.Region\x12\r\n\x05names\x18\x04 \x03(\t\x12\x0f\n\x07offsets\x18\x05 \x03(\x04\x12\x0f\n\x07\x62uffers\x18\x06 \x03(\x04\"5\n\x06Region\x12\r\n\x05\x61rena\x18\x01 \x01(\x04\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\"=\n\nBufferView\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0f\n\x07strides\x18\x03 \x03(\x03\"\x8a\x01\n\x05Value\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x06tensor\x18\x02 \x01(\x0b\x32\x11.cotile.v1.TensorH\x00\x12\'\n\x08sequence\x18\x03 \x01(\x0b\x32\x13.cotile.v1.SequenceH\x00\x12\x1d\n\x03map\x18\x04 \x01(\x0b\x32\x0e.cotile.v1.MapH\x00\x42\x06\n\x04kind\"+\n\x08Sequence\x12\x1f\n\x05items\x18\x01 \x03(\x0b\x32\x10.cotile.v1.Value\"I\n\x03Map\x12\x1f\n\x04keys\x18\x01 \x01(\x0b\x32\x11.cotile.v1.Tensor\x12!\n\x06values\x18\x02 \x01(\x0b\x32\x11.cotile.v1.Tensor\"\xe9\x02\n\x07\x46\x61ilure\x12%\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x17.cotile.v1.Failure.Code\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xa5\x02\n\x04\x43ode\x12\x0c\n\x08INTERNAL\x10\x00\x12\x14\n\x10INVALID_ARGUMENT\x10\x01\x12\x11\n\rINVALID_MODEL\x10\x02\x12\x11\n\rCOMPILE_ERROR\x10\x03\x12\r\n\tNOT_FOUND\x10\x04\x12\x0f\n\x0bUNSUPPORTED\x10\x05\x12\x15\n\x11PERMISSION_DENIED\x10\x06\x12\x12\n\x0eLIMIT_EXCEEDED\x10\x07\x12\x0e\n\nRUN_FAILED\x10\x08\x12\x15\n\x11\x44\x45PENDENCY_FAILED\x10\t\x12\r\n\tCANCELLED\x10\n\x12\x0b\n\x07TIMEOUT\x10\x0b\x12\x0f\n\x0b\x44\x45VICE_LOST\x10\x0c\x12\x0f\n\x0bUNAVAILABLE\x10\r\x12\x11\n\rSTORAGE_ERROR\x10\x0e\x12\x10\n\x0cPOLICY_ERROR\x10\x0f\"\x07\n\x05\x45mptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,22 +33,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TENSOR']._serialized_start=44
   _globals['_TENSOR']._serialized_end=205
-  _globals['_TENSORSERIES']._serialized_start=207
-  _globals['_TENSORSERIES']._serialized_end=318
-  _globals['_REGION']._serialized_start=320
-  _globals['_REGION']._serialized_end=373
-  _globals['_BUFFERVIEW']._serialized_start=375
-  _globals['_BUFFERVIEW']._serialized_end=436
-  _globals['_VALUE']._serialized_start=439
-  _globals['_VALUE']._serialized_end=577
-  _globals['_SEQUENCE']._serialized_start=579
-  _globals['_SEQUENCE']._serialized_end=622
-  _globals['_MAP']._serialized_start=624
-  _globals['_MAP']._serialized_end=697
-  _globals['_FAILURE']._serialized_start=700
-  _globals['_FAILURE']._serialized_end=1061
-  _globals['_FAILURE_CODE']._serialized_start=768
-  _globals['_FAILURE_CODE']._serialized_end=1061
-  _globals['_EMPTY']._serialized_start=1063
-  _globals['_EMPTY']._serialized_end=1070
+  _globals['_TENSORSERIES']._serialized_start=208
+  _globals['_TENSORSERIES']._serialized_end=336
+  _globals['_REGION']._serialized_start=338
+  _globals['_REGION']._serialized_end=391
+  _globals['_BUFFERVIEW']._serialized_start=393
+  _globals['_BUFFERVIEW']._serialized_end=454
+  _globals['_VALUE']._serialized_start=457
+  _globals['_VALUE']._serialized_end=595
+  _globals['_SEQUENCE']._serialized_start=597
+  _globals['_SEQUENCE']._serialized_end=640
+  _globals['_MAP']._serialized_start=642
+  _globals['_MAP']._serialized_end=715
+  _globals['_FAILURE']._serialized_start=718
+  _globals['_FAILURE']._serialized_end=1079
+  _globals['_FAILURE_CODE']._serialized_start=786
+  _globals['_FAILURE_CODE']._serialized_end=1079
+  _globals['_EMPTY']._serialized_start=1081
+  _globals['_EMPTY']._serialized_end=1088
 # @@protoc_insertion_point(module_scope)

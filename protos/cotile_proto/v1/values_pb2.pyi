@@ -68,8 +68,8 @@ Global___Tensor: _TypeAlias = Tensor  # noqa: Y015
 
 @_typing.final
 class TensorSeries(_message.Message):
-    """From protocol 2: tensors of numbers that lie in one arena, and differ only in name and offset, as a
-    decoder's caches do.
+    """From protocol 2: tensors of numbers that differ only in name and place, as a decoder's caches do. They lie in
+    one arena, or each at the start of a buffer.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -79,6 +79,7 @@ class TensorSeries(_message.Message):
     REGION_FIELD_NUMBER: _builtins.int
     NAMES_FIELD_NUMBER: _builtins.int
     OFFSETS_FIELD_NUMBER: _builtins.int
+    BUFFERS_FIELD_NUMBER: _builtins.int
     dtype: _builtins.int
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -90,6 +91,10 @@ class TensorSeries(_message.Message):
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def buffers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In place of `region` and `offsets`."""
+
     def __init__(
         self,
         *,
@@ -98,10 +103,11 @@ class TensorSeries(_message.Message):
         region: Global___Region | None = ...,
         names: _abc.Iterable[_builtins.str] | None = ...,
         offsets: _abc.Iterable[_builtins.int] | None = ...,
+        buffers: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["region", b"region"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "names", b"names", "offsets", b"offsets", "region", b"region", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buffers", b"buffers", "dtype", b"dtype", "names", b"names", "offsets", b"offsets", "region", b"region", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,8 @@ from cotile_proto.tensors import codec
 _SMALLEST = 64 << 10
 #: The caller may hold results in this many arenas. Further results are copied.
 _MOST_LENT = 16
-_TEMPLATES_KEPT = 64
+#: An arena keeps this many templates, and fewer of runs that read many earlier results: a decoder's never repeat.
+_TEMPLATES_KEPT, _STEPS_KEPT = 64, 4
 
 
 def _size_class(size: int) -> int:
@@ -42,8 +43,8 @@ class Arena:
         #: The last run's template, if `refill` can repeat it.
         self.latest: RequestTemplate | None = None
 
-    def remember(self, key: Hashable, template: RequestTemplate) -> None:
-        if len(self.templates) >= _TEMPLATES_KEPT:
+    def remember(self, key: Hashable, template: RequestTemplate, layout: ArenaLayout) -> None:
+        if len(self.templates) >= (_TEMPLATES_KEPT if len(layout.places) < codec.MANY else _STEPS_KEPT):
             del self.templates[next(iter(self.templates))]
         self.templates[key] = template
 

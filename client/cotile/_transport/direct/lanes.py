@@ -18,7 +18,7 @@ import numpy as np
 
 from cotile._transport.direct.arenas import Arena, ArenaPool
 from cotile._transport.direct.socket import read_payload
-from cotile._transport.direct.template import ArenaLayout, RequestTemplate, in_order, template_key
+from cotile._transport.direct.template import ArenaLayout, RequestTemplate, template_key
 from cotile._transport.encoding import decode_outputs
 from cotile._transport.waiting import Waiter
 from cotile._transport.worker import WORKER_GONE, RunSpec, WorkerConnection
@@ -108,7 +108,7 @@ class Lane:
         template = RequestTemplate(layout, self.arena.mapping.number, self.arena.bytes)
         self._worker.calls.check_size(len(template.message))
         if key:
-            self.arena.remember(key, template)
+            self.arena.remember(key, template, layout)
         return template
 
     def _give_back(self, *, keep: bool) -> None:
@@ -179,8 +179,8 @@ class Lane:
         results = self._results(template)
         if not whole:
             other = _NO_PAYLOAD if payload is None else payload
-            results |= decode_outputs(self._worker, spec, reply, lambda _: other, skip=results)
-            results, self._id = in_order(spec, results), 0
+            results = decode_outputs(self._worker, spec, reply, lambda _: other, read=results)
+            self._id = 0
         return results
 
     def drop_unshared(self) -> None:

@@ -9,11 +9,11 @@ a decoder's caches do, is named where it is.
 
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from cotile._transport.encoding import encode_run
+from cotile._transport.encoding import encode_run, in_order
 from cotile._transport.worker import RunSpec, WorkerConnection
 from cotile_proto.ipc import packets
 from cotile_proto.tensors import codec, dtypes
@@ -21,7 +21,6 @@ from cotile_proto.tensors.shapes import Shape
 from cotile_proto.v1.service_pb2 import Reply
 from cotile_proto.v1.values_pb2 import Region
 
-T = TypeVar("T")
 #: An arena's number, and an offset in it.
 Place = tuple[int, int]
 
@@ -31,8 +30,6 @@ _WORTH_LOOKING = 16 << 10
 _LEND_FROM = 128 << 10
 #: Lesser results beside those are copied, up to this size in all or an eighth of the whole.
 _WORTH_COPYING = 1 << 20
-#: So many inputs or outputs are named in series.
-_MANY = 6
 
 
 def may_lend(output_bytes: int, arena_size: int) -> bool:
@@ -49,11 +46,6 @@ def template_key(spec: RunSpec, values: Mapping[str, Any], places: Mapping[str, 
             return None
         key += (name, value.shape, dtype)
     return tuple(key)
-
-
-def in_order(spec: RunSpec, outputs: dict[str, T]) -> dict[str, T]:
-    """A reply's outputs as they were asked for. They may be others, if a named model has just been replaced."""
-    return {name: outputs[name] for name in spec.outputs or spec.model.contract.outputs if name in outputs} | outputs
 
 
 class ArenaLayout:
@@ -82,11 +74,11 @@ class ArenaLayout:
             if type(value) is np.ndarray and value.dtype.kind not in "OUST"
         }
         self.request, shapes = encode_run(worker, spec, values, self.packer, skip=arrays)
-        self._add(arrays, as_series=worker.protocol >= 2 and len(arrays) >= _MANY)
+        self._add(arrays, as_series=worker.protocol >= 2 and len(arrays) >= codec.MANY)
         codec.check_size("the inputs take", self.input_bytes, worker.max_request)
         contract, kept = spec.model.contract, set(spec.keep)
         names = [name for name in spec.outputs or contract.outputs if name in contract.numeric and name not in kept]
-        self.request.run.takes_series = len(names) >= _MANY
+        self.request.run.takes_series |= len(names) >= codec.MANY
         known = contract.exact_shapes(names, shapes)
         #: The bytes of the outputs whose shapes are known ahead, and whether there are others.
         self.foreseen = sum(
@@ -111,7 +103,7 @@ class ArenaLayout:
         run = self.request.run
         for (shape, dtype, number), offsets in alike.items():
             if as_series and len(offsets) > 1:
-                codec.write_series(series := run.series.add(), shape, dtype, number, offsets)
+                codec.write_series(series := run.series.add(), shape, dtype, offsets, offsets.values(), number)
                 self.regions += [] if number else [series.region]
                 continue
             for name, offset in offsets.items():
@@ -178,8 +170,9 @@ class RequestTemplate:
                 name, size = value.name, region.size
                 found[name] = name, tuple(tensor.shape[:]), dtypes.to_numpy(tensor.dtype), region.offset, size
                 by_size[size] = by_size.get(size, 0) + size
-        whole = len(found) == len(outputs.values)
-        for series in outputs.series:
+        in_arena = [series for series in outputs.series if series.region.arena]
+        whole = len(found) + len(in_arena) == len(outputs.values) + len(outputs.series)
+        for series in in_arena:
             shape, dtype, size = tuple(series.shape[:]), dtypes.to_numpy(series.dtype), series.region.size
             for name, offset in zip(series.names[:], series.offsets[:], strict=True):
                 found[name] = name, shape, dtype, offset, size

@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+from collections.abc import Sequence
 
 from cotile_proto.errors import LimitExceeded
 from cotile_proto.text import format_size
@@ -41,66 +42,72 @@ class Allocator:
         self.handles = itertools.count(secrets.randbits(22) << 40 | 1)
 
     @unlocked
-    def allocate(self, owner: Quota, size: int, *, zero: bool) -> Buffer:
-        """Makes a buffer. Without `zero`, it may hold this client's own old bytes."""
+    def allocate(self, owner: Quota, size: int, count: int, *, zero: bool) -> list[Buffer]:
+        """Makes so many buffers, all or none. Without `zero`, they may hold this client's own old bytes."""
         with self._lock:
-            pooled = self._reserve(owner, size)
-        if pooled and pooled[1] == owner.client and not zero:  # The driver has nothing to do.
-            return Buffer(next(self.handles), size, pooled[0], owner)
-        try:
-            with self.guard.probing(what := f"a buffer of {format_size(size)}"):
-                memory, last_owner = pooled or (self.driver.allocate(min(size_class(size), self._largest)), 0)
-                if (zero or last_owner != owner.client) and not (memory.born_zeroed and not pooled):
-                    memory.zero()
-        except BaseException as error:
-            with self._lock:
-                self._uncount(owner, size)
-            if isinstance(error, MemoryError | OSError):
-                raise DeviceFull.of(self.driver.device.name, what) from None
-            raise
-        return Buffer(next(self.handles), size, memory, owner)
+            pooled = self._reserve(owner, size, count)
+        blocks = [memory for memory, _ in pooled]
+        dirty = [memory for memory, last_owner in pooled if zero or last_owner != owner.client]
+        if dirty or len(blocks) < count:
+            try:
+                with self.guard.probing(what := f"a buffer of {format_size(size)}"):
+                    while len(blocks) < count:
+                        blocks.append(memory := self.driver.allocate(min(size_class(size), self._largest)))
+                        dirty += [] if memory.born_zeroed else [memory]
+                    for memory in dirty:
+                        memory.zero()
+            except BaseException as error:
+                for memory in blocks:
+                    self._releaser.retire(memory.free)
+                with self._lock:
+                    self._uncount(owner, size, count)
+                if isinstance(error, MemoryError | OSError):
+                    raise DeviceFull.of(self.driver.device.name, what) from None
+                raise
+        return [Buffer(next(self.handles), size, memory, owner) for memory in blocks]
 
-    def _reserve(self, owner: Quota, size: int) -> tuple[Memory, int] | None:
-        """Charges for a buffer, and returns a block for it if the pool has one."""
+    def _reserve(self, owner: Quota, size: int, count: int) -> list[tuple[Memory, int]]:
+        """Charges for buffers, and returns those blocks for them that the pool has."""
         if size > self._largest:
             raise LimitExceeded(
                 f"{self.driver.device.name} takes at most {format_size(self._largest)} in one buffer, "
                 f"and this one has {format_size(size)}; divide it"
             )
         block = size_class(size)
-        if self._in_use + block > (cap := self._settings.now.max_memory or self._total * 3 // 4):
+        if self._in_use + block * count > (cap := self._settings.now.max_memory or self._total * 3 // 4):
             raise LimitExceeded(
-                f"the tile has {format_size(self._in_use)} in buffers, and {format_size(size)} more would pass "
+                f"the tile has {format_size(self._in_use)} in buffers, and {format_size(size * count)} more would pass "
                 f"max_memory ({format_size(cap)}); free some buffers, or raise the limit"
             )
-        owner.take_memory(size)
-        self._count(owner, size, 1)
-        pooled = self.pool.take(block)
+        owner.take_memory(size * count, count)
+        self._count(owner, size, count)
+        pooled = self.pool.take(block, count)
         self._trim(cap - self._in_use)
         return pooled
 
-    def release(self, buffer: Buffer, answer: Action = lambda: None) -> None:
-        """Takes a buffer back when that is safe. Until then it counts against its owner."""
-        owner, size, held_back = buffer.owner, buffer.size, 0
+    def release(self, buffers: Sequence[Buffer], answer: Action = lambda: None) -> None:
+        """Takes back buffers of one size and owner, when that is safe for all. Until then they count against it."""
+        owner, size, held_back = buffers[0].owner, buffers[0].size, 0
 
         def hold_back() -> None:
             nonlocal held_back
-            held_back = size
-            self._hold(owner, size)
-            log.warning("the tile did not drain in time; memory is held back", client=owner.client, bytes=size)
+            self._hold(owner, held_back := size * len(buffers))
+            log.warning("the tile did not drain in time; memory is held back", client=owner.client, bytes=held_back)
 
         def free() -> None:
             if held_back:
-                self._hold(owner, -size)
-                log.info("held-back memory is released", client=owner.client, bytes=size)
-            self._uncount(owner, size)
+                self._hold(owner, -held_back)
+                log.info("held-back memory is released", client=owner.client, bytes=held_back)
+            self._uncount(owner, size, len(buffers))
             if size_class(size) > (most := min(self._settings.now.max_pool, int(self._total * _POOL_SHARE))):
-                self._releaser.free(buffer.memory.free)
+                for buffer in buffers:
+                    self._releaser.free(buffer.memory.free)
             else:
-                self.pool.put(size_class(size), (buffer.memory, owner.client))
+                self.pool.put(size_class(size), [(buffer.memory, owner.client) for buffer in buffers])
                 self._trim(most)
 
-        policies.release(self._settings.now, self._executor, buffer.users, free, answer, hold_back, owner.client)
+        users = {user for buffer in buffers for user in buffer.users}
+        policies.release(self._settings.now, self._executor, users, free, answer, hold_back, owner.client)
 
     def trim_if_idle(self, now: float) -> None:
         if self.pool.size and now - self._last_used > _POOL_IDLE:
@@ -114,16 +121,16 @@ class Allocator:
         for memory, _ in self.pool.trim(cap) if self.pool.size > cap else ():
             self._releaser.retire(memory.free)
 
-    def _count(self, owner: Quota, size: int, sign: int) -> None:
-        self._in_use += sign * size_class(size)
-        self.allocated += sign * size
-        owner.allocated += sign * size
+    def _count(self, owner: Quota, size: int, count: int) -> None:
+        self._in_use += count * size_class(size)
+        self.allocated += count * size
+        owner.allocated += count * size
         self._last_used = clock()
         self._executor.statistics.changed()
 
-    def _uncount(self, owner: Quota, size: int) -> None:
-        owner.give_memory(size)
-        self._count(owner, size, -1)
+    def _uncount(self, owner: Quota, size: int, count: int) -> None:
+        owner.give_memory(size * count, count)
+        self._count(owner, size, -count)
 
     def _hold(self, owner: Quota, size: int) -> None:
         self.held_back += size

@@ -2,18 +2,18 @@
 
 import copy
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from cotile_proto.errors import InvalidArgument
 from cotile_proto.tensors import checks
-from cotile_proto.v1.values_pb2 import Tensor
+from cotile_proto.v1.values_pb2 import Tensor, TensorSeries
 from cotiled.config.settings import LiveSettings
 from cotiled.tile.memory.allocator import Allocator
 from cotiled.tile.memory.buffer import Buffer
 from cotiled.tile.memory.quota import Quota
 from cotiled.tile.memory.sharing import Shared, SharedBuffers
-from cotiled.tile.memory.view import View
+from cotiled.tile.memory.view import Layout, View
 from cotiled.tile.scheduling.loop import Action, unlocked
 
 T = TypeVar("T")
@@ -83,21 +83,30 @@ class BufferTable(HandleTable[Buffer]):
 
     def view(self, tensor: Tensor, *, stays: bool = False) -> View:
         """`stays` says that its elements do not leave the device, so that no request's limit applies."""
-        handle = tensor.buffer.handle
-        kind = _ReadOnlyView if handle in self.read_only else View
-        return kind(self[handle], tensor, sys.maxsize if stays else self._settings.now.max_request)
+        buffer = self[handle := tensor.buffer.handle]
+        layout = Layout.checked(tensor, buffer.size, sys.maxsize if stays else self._settings.now.max_request)
+        return (_ReadOnlyView if handle in self.read_only else View)(buffer, layout)
+
+    def views(self, series: TensorSeries) -> dict[str, View]:
+        """A series of tensors, for reading, by name."""
+        names, buffers = series.names[:], [self[handle] for handle in series.buffers[:]]
+        if not len(set(names)) == len(names) == len(buffers):
+            raise InvalidArgument("a series needs a buffer for each of its distinct names")
+        tensor, smallest = Tensor(dtype=series.dtype, shape=series.shape[:]), min([each.size for each in buffers])
+        layout = Layout.checked(tensor, smallest, self._settings.now.max_request)
+        return {name: _ReadOnlyView(buffer, layout) for name, buffer in zip(names, buffers, strict=True)}
 
     @unlocked
-    def allocate(self, size: int, *, zero: bool) -> Buffer:
-        """Makes a buffer that is not in the table yet. The caller must `settle` it."""
-        return self._allocator.allocate(self._quota, size, zero=zero)
+    def allocate(self, size: int, count: int = 1, *, zero: bool) -> list[Buffer]:
+        """Makes buffers that are not in the table yet. The caller must `settle` them."""
+        return self._allocator.allocate(self._quota, size, count, zero=zero)
 
-    def settle(self, buffer: Buffer, *, delivered: bool) -> None:
-        """Enters a new buffer if the client has been given its handle, and otherwise releases it."""
+    def settle(self, buffers: Sequence[Buffer], *, delivered: bool) -> None:
+        """Enters what `allocate` made if the client has been given the handles, and otherwise releases it."""
         if delivered:
-            self[buffer.handle] = buffer
+            self._items.update({buffer.handle: buffer for buffer in buffers})
         else:
-            self._allocator.release(buffer)
+            self._allocator.release(buffers)
 
     def share(self, name: str, tensor: Tensor, *, writable: bool) -> None:
         buffer = self.view(tensor, stays=True).buffer
@@ -122,4 +131,17 @@ class BufferTable(HandleTable[Buffer]):
         if buffer.holders and self._shared.let_go(buffer, self._quota):
             answer()
         else:
-            self._allocator.release(buffer, answer)
+            self._allocator.release([buffer], answer)
+
+    def free_all(self, handles: Iterable[int]) -> None:
+        """Frees those that are in the table. Those of one size that nobody uses or shares go back together."""
+        alike: dict[int, list[Buffer]] = {}
+        for handle in handles:
+            if not (buffer := self._items.get(handle)):
+                continue
+            if buffer.users or buffer.holders:
+                self.free(handle)
+            else:
+                alike.setdefault(buffer.size, []).append(self.pop(handle))
+        for buffers in alike.values():
+            self._allocator.release(buffers)

@@ -1,6 +1,7 @@
 """Keeps freed blocks for reuse, up to a cap. Pure bookkeeping: the caller frees what falls out."""
 
 import functools
+from collections.abc import Collection
 from typing import Generic, TypeVar
 
 Block = TypeVar("Block")
@@ -21,22 +22,24 @@ class Pool(Generic[Block]):
         #: The classes that were used longest ago come first.
         self._classes: dict[int, list[Block]] = {}
 
-    def take(self, size: int) -> Block | None:
-        if not (blocks := self._classes.get(size)):
-            return None
-        if len(blocks) == 1:
-            del self._classes[size]
-        self.size -= size
-        return blocks.pop()
+    def take(self, size: int, most: int) -> list[Block]:
+        """Up to so many blocks of a class, from the one that came back last."""
+        blocks = self._classes.get(size, [])
+        taken = blocks[: -most - 1 : -1]
+        del blocks[-most:]
+        if not blocks:
+            self._classes.pop(size, None)
+        self.size -= size * len(taken)
+        return taken
 
-    def put(self, size: int, block: Block) -> None:
-        blocks = self._classes[size] = self._classes.pop(size, [])
-        blocks.append(block)
-        self.size += size
+    def put(self, size: int, blocks: Collection[Block]) -> None:
+        self._classes[size] = self._classes.pop(size, [])
+        self._classes[size] += blocks
+        self.size += size * len(blocks)
 
     def trim(self, cap: int) -> list[Block]:
         """Takes out, and returns, enough to get down to the cap."""
         dropped = []
-        while self.size > cap and (block := self.take(next(iter(self._classes)))) is not None:
-            dropped.append(block)
+        while self.size > cap and self._classes:
+            dropped += self.take(next(iter(self._classes)), 1)
         return dropped

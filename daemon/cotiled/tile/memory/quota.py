@@ -65,15 +65,15 @@ class Quota:
         for _, held in self._scopes:
             held.reclaimers.pop(reclaimer, None)
 
-    def take_memory(self, size: int) -> None:
-        """Takes memory and the handle to it, both or neither."""
-        self.take("handles")
+    def take_memory(self, size: int, handles: int = 1) -> None:
+        """Takes memory and the handles to it, both or neither."""
+        self.take("handles", handles)
         try:
             self.take("memory", size)
         except LimitExceeded:
-            self.give("handles")
+            self.give("handles", handles)
             raise
 
-    def give_memory(self, size: int) -> None:
-        self.give("handles")
+    def give_memory(self, size: int, handles: int = 1) -> None:
+        self.give("handles", handles)
         self.give("memory", size)

@@ -2,6 +2,7 @@
 
 import math
 from types import SimpleNamespace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,33 +14,54 @@ from cotiled.drivers.memory import AnyTensor, Array, TensorRef
 from cotiled.tile.memory.buffer import Buffer
 
 
-class View:
-    """Elements of a buffer, checked to lie inside it. It never changes, so it needs no lock."""
+class Layout(NamedTuple):
+    """Where a tensor's elements lie in a buffer, in bytes."""
 
-    def __init__(self, buffer: Buffer, tensor: Tensor, limit: int) -> None:
+    dtype: np.dtype[Any]
+    shape: Shape
+    nbytes: int
+    #: The first byte that it reaches, and how far it goes from there.
+    start: int
+    span: int
+    #: Of its first element.
+    offset: int
+    #: Empty if it is dense.
+    strides: Shape
+
+    @classmethod
+    def checked(cls, tensor: Tensor, buffer_size: int, limit: int) -> Self:
         if tensor.dtype == dtypes.STRING:
             raise InvalidArgument("a device buffer holds numbers, not strings")
-        self.buffer, self.dtype = buffer, dtypes.to_numpy(tensor.dtype)
-        itemsize = self.dtype.itemsize
-        self.shape = codec.checked_shape(tensor.shape[:], itemsize)
-        self.nbytes = math.prod(self.shape) * itemsize
-        codec.check_size("the view takes", self.nbytes, limit)
+        itemsize = (dtype := dtypes.to_numpy(tensor.dtype)).itemsize
+        shape = codec.checked_shape(tensor.shape[:], itemsize)
+        codec.check_size("the view takes", nbytes := math.prod(shape) * itemsize, limit)
         strides, offset = tuple((place := tensor.buffer).strides[:]), place.offset
-        first, end = checks.view_span(self.shape, strides, offset, buffer.size // itemsize)
-        self.dense = not strides or checks.is_dense(self.shape, strides)
-        #: The bytes of the buffer that it reaches.
-        self.start, self.span = first * itemsize, (end - first) * itemsize
-        steps = (
-            ()
-            if self.dense
-            else tuple(step * itemsize * (size > 1) for step, size in zip(strides, self.shape, strict=True))
-        )
-        self.ref = TensorRef(buffer.memory, offset * itemsize, self.dtype, self.shape, steps)
+        first, end = checks.view_span(shape, strides, offset, buffer_size // itemsize)
+        steps: Shape = ()
+        if strides and not checks.is_dense(shape, strides):
+            steps = tuple(step * itemsize * (size > 1) for step, size in zip(strides, shape, strict=True))
+        return cls(dtype, shape, nbytes, first * itemsize, (end - first) * itemsize, offset * itemsize, steps)
+
+
+class View:
+    """Elements of a buffer, in a layout that fits it. It never changes, so it needs no lock."""
+
+    __slots__ = ("_offset", "_strides", "buffer", "dense", "dtype", "nbytes", "shape", "span", "start")
+
+    def __init__(self, buffer: Buffer, layout: Layout) -> None:
+        self.dtype, self.shape, self.nbytes, self.start, self.span, self._offset, self._strides = layout
+        self.buffer, self.dense = buffer, not self._strides
+
+    @property
+    def ref(self) -> TensorRef:
+        return TensorRef(self.buffer.memory, self._offset, self.dtype, self.shape, self._strides)
 
     def tensor(self, shape: Shape | None = None) -> AnyTensor:
         """Its elements: an array, if the host can address them. With `shape`, the start of a dense view."""
-        ref = self.ref._replace(shape=shape) if shape is not None and self.dense else self.ref
-        return ref if ref.memory.host is None else ref.over(ref.memory.host)
+        shape, memory = self.shape if shape is None or not self.dense else shape, self.buffer.memory
+        if memory.host is None:
+            return TensorRef(memory, self._offset, self.dtype, shape, self._strides)
+        return np.ndarray(shape, self.dtype, memory.host, self.nbytes and self._offset, self._strides or None)
 
     def may_meet(self, other: "View") -> bool:
         """Whether the ranges of bytes that the two reach have any in common."""
@@ -49,14 +71,14 @@ class View:
     def overlaps(self, other: "View") -> bool:
         """Whether the two share an element, or it would take long to tell."""
         try:
-            return self.may_meet(other) and np.shares_memory(self._layout(), other._layout(), max_work=10_000)  # type: ignore[arg-type]
+            return self.may_meet(other) and np.shares_memory(self._outline(), other._outline(), max_work=10_000)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
 
-    def _layout(self) -> Array:
+    def _outline(self) -> Array:
         """An array with its layout, at an address that is never read."""
-        layout = {"shape": self.shape, "strides": self.ref.strides or None, "typestr": f"|V{self.dtype.itemsize}"}
-        return np.asarray(SimpleNamespace(__array_interface__={"data": (4096 + self.ref.offset, True), **layout}))
+        layout = {"shape": self.shape, "strides": self._strides or None, "typestr": f"|V{self.dtype.itemsize}"}
+        return np.asarray(SimpleNamespace(__array_interface__={"data": (4096 + self._offset, True), **layout}))
 
     def check_unpoisoned(self) -> None:
         self.buffer.check_unpoisoned(self.start, self.start + self.span)
@@ -67,7 +89,7 @@ class View:
     def check_writable(self) -> None:
         """Refuses a view that has one element in two places."""
         reach = 0
-        for stride, size in sorted(zip(map(abs, self.ref.strides), self.shape, strict=False)):
+        for stride, size in sorted(zip(map(abs, self._strides), self.shape, strict=False)):
             if size > 1 and stride <= reach and not self.dense:
                 raise InvalidArgument("a view whose elements may overlap cannot be written to")
             reach += stride * (size - 1)

@@ -216,6 +216,8 @@ def _prepare(
 def _check_run(run: Run) -> None:
     if run.keep or not run.outputs or set(run.outputs) != {value.name for value in run.into}:
         raise InvalidArgument("a run in a list names its outputs, and has a buffer for each in `into`")
+    if run.series:
+        raise InvalidArgument("a run in a list names its inputs one by one, and has no series")
 
 
 def _no_memory(arena: int) -> Bytes:

@@ -16,9 +16,9 @@ from cotiled.tile.ops.shape_plan import ShapePlan
 from cotiled.tile.scheduling.loop import unlocked
 
 
-def may_be_index(array: Array) -> bool:
-    """Whether an engine could check these values and then index by them. The client must not change them between."""
-    return array.dtype.kind in "iu" and array.itemsize >= 4
+def may_be_index(dtype: np.dtype[Any]) -> bool:
+    """Whether an engine could check such values and then index by them. The client must not change them between."""
+    return dtype.kind in "iu" and dtype.itemsize >= 4
 
 
 def filled(name: str, shape: Shape, dtype: np.dtype[Any], value: float) -> Array:
@@ -71,7 +71,7 @@ class InputBinding:
         )
         if isinstance(value, np.ndarray):
             as_wanted = self._plan.padded[name] == value.shape and value.flags.c_contiguous
-            if as_wanted and not (may_be_index(value) and value.flags.writeable):
+            if as_wanted and not (may_be_index(value.dtype) and value.flags.writeable):
                 return value
         elif not isinstance(value, TensorRef) or self._binds(name, given):
             return value

@@ -10,7 +10,7 @@ from cotile_proto.errors import InvalidArgument
 from cotile_proto.ipc import packets
 from cotile_proto.tensors import checks, codec, dtypes
 from cotile_proto.v1.tile_pb2 import Run
-from cotile_proto.v1.values_pb2 import TensorSeries, Value
+from cotile_proto.v1.values_pb2 import Value
 from cotiled.config.settings import Settings
 from cotiled.drivers.base import Call, Engine
 from cotiled.drivers.memory import Array
@@ -40,7 +40,7 @@ class PreparedRun:
         if len(inputs) != len(run.inputs):
             raise InvalidArgument("an input is given twice")
         for series in run.series:
-            _add_series(inputs, series, arenas)
+            _add_series(inputs, buffers.views(series) if series.buffers else codec.read_series(series, arenas))
         self.plan = plan = handle.plan(inputs, run.outputs[:], settings)
         for name in [name for name, value in inputs.items() if value is None and name in handle.contract.dispensable]:
             del inputs[name]
@@ -147,10 +147,10 @@ class _InPieces(Call):
             self._call.stop()
 
 
-def _add_series(inputs: dict[str, Any], series: TensorSeries, arenas: codec.Arenas) -> None:
-    if not inputs.keys().isdisjoint(more := codec.read_series(series, arenas)):
+def _add_series(inputs: dict[str, Any], series: Mapping[str, Any]) -> None:
+    if not inputs.keys().isdisjoint(series):
         raise InvalidArgument("an input is given twice")
-    inputs |= more
+    inputs |= series
 
 
 def _read(value: Value, handle: ModelHandle, buffers: BufferTable, arenas: codec.Arenas) -> Any:

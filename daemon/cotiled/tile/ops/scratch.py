@@ -23,17 +23,28 @@ class RunBuffers:
     def __init__(self, table: BufferTable) -> None:
         self._table, self._driver, self.copy, self.fetch = table, table.driver, table.copy, table.fetch
         self.on_device = table.driver.has_memory
-        self._allocated: list[Buffer] = []
+        self._allocated: list[list[Buffer]] = []
         #: The handles that the reply names.
         self.named: set[int] = set()
 
     @unlocked
     def allocate(self, shape: Shape, dtype: np.dtype[Any], *, zero: bool = False) -> tuple[int, AnyTensor]:
         """A new buffer's handle, and its elements."""
-        self._allocated.append(buffer := self._table.allocate(math.prod(shape) * dtype.itemsize, zero=zero))
-        if (host := buffer.memory.host) is None:
-            return buffer.handle, TensorRef(buffer.memory, 0, dtype, shape)
-        return buffer.handle, np.ndarray(shape, dtype, host)
+        [handle], [elements] = self.allocate_alike(shape, dtype, 1, zero=zero)
+        return handle, elements
+
+    @unlocked
+    def allocate_alike(
+        self, shape: Shape, dtype: np.dtype[Any], count: int, *, zero: bool = False
+    ) -> tuple[list[int], list[AnyTensor]]:
+        """The handles of so many new buffers, and their elements. A reply names all of them or none."""
+        self._allocated.append(buffers := self._table.allocate(math.prod(shape) * dtype.itemsize, count, zero=zero))
+        return [buffer.handle for buffer in buffers], [
+            TensorRef(buffer.memory, 0, dtype, shape)
+            if (host := buffer.memory.host) is None
+            else np.ndarray(shape, dtype, host)
+            for buffer in buffers
+        ]
 
     def can_read(self, view: View) -> bool:
         """Whether an engine can be bound to a view in device memory, where it lies."""
@@ -46,5 +57,5 @@ class RunBuffers:
 
     def settle(self, *, delivered: bool) -> None:
         """Gives the client the new buffers that a delivered reply names, and releases the rest."""
-        for buffer in self._allocated:
-            self._table.settle(buffer, delivered=delivered and buffer.handle in self.named)
+        for buffers in self._allocated:
+            self._table.settle(buffers, delivered=delivered and buffers[0].handle in self.named)

@@ -8,7 +8,7 @@ import numpy as np
 
 from cotile_proto.errors import InvalidArgument, Unsupported
 from cotile_proto.tensors import checks, codec, dtypes
-from cotile_proto.tensors.shapes import MOST_SELECTING, Contract
+from cotile_proto.tensors.shapes import MOST_SELECTING, Contract, Shape
 from cotile_proto.text import listed
 from cotile_proto.v1.internal_pb2 import SetHandle
 from cotiled.config.settings import Settings
@@ -107,7 +107,11 @@ class ShapePlan:
         if self.padded is not shapes:
             self.made = contract.exact_shapes(self.real, self.padded)
             self.real = {name: self.real[name] for name in self.made}
-        size = sum([math.prod(shape) * self.dtypes[name].itemsize for name, shape in self.made.items()])
+        #: Their names, by the shape and the type that they have from the engine.
+        self.alike: dict[tuple[Shape, np.dtype[Any]], list[str]] = {}
+        for name, shape in self.made.items():
+            self.alike.setdefault((shape, self.dtypes[name]), []).append(name)
+        size = sum([math.prod(shape) * dtype.itemsize * len(names) for (shape, dtype), names in self.alike.items()])
         codec.check_size("the outputs would take", size, settings.max_request)
         self.footprint += size
 

@@ -39,10 +39,10 @@ class AllocateTask(Transfer):
 
     @unlocked
     def execute(self, tasks: Sequence[Self], contended: bool) -> None:
-        self._buffer = self._buffers.allocate(self._size, zero=True)
+        [self._buffer] = self._buffers.allocate(self._size, zero=True)
 
     def answer(self) -> None:
-        self._buffers.settle(self._buffer, delivered=self.replies.open and not self.stopped)
+        self._buffers.settle([self._buffer], delivered=self.replies.open and not self.stopped)
         self.replies.send(Reply(id=self.request, handle=Handle(handle=self._buffer.handle)).SerializeToString())
 
 

@@ -48,10 +48,9 @@ class BufferHandler:
         self._submissions.accept(task, self._resources.default_queue)
 
     def on_free(self, free: pb.Free, message: Message) -> None:
-        for handle in free.several[:]:
-            if handle in self._buffers:
-                self._buffers.free(handle)
-        if not free.several:
+        if free.several:
+            self._buffers.free_all(free.several[:])
+        else:
             self._buffers.free(free.buffer, partial(self._channel.confirm, message.request.id))
 
     def on_read(self, read: pb.Read, message: Message) -> None:

@@ -28,7 +28,7 @@ class PreparedCache(Generic[T]):
 
     def invalidate(self, thing: object) -> None:
         """Drops the entries that use a buffer, an arena, a queue, a handle or a model that is going or changing."""
-        for message in [message for message, uses in self._uses.items() if id(thing) in uses]:
+        for message in self._uses and [message for message, uses in self._uses.items() if id(thing) in uses]:
             self._drop(message)
 
     def _drop(self, message: bytes) -> None:

@@ -1,5 +1,6 @@
 """A client's lanes: sockets that each carry one plain run at a time. Closing one cancels its run."""
 
+from collections import deque
 from collections.abc import Callable, Collection
 from functools import partial
 
@@ -43,6 +44,8 @@ class Lanes:
         self._lanes: dict[Channel, Task | None] = {}
         #: The id of a lane's last run that had one, and the buffers that the run made for the client.
         self._kept: dict[Channel, tuple[int, Collection[int]]] = {}
+        #: The hashes of the last few messages that had a series.
+        self._recent = deque[int](maxlen=4)
 
     def open(self) -> int:
         """Returns the client's end of a new lane."""
@@ -93,7 +96,7 @@ class Lanes:
     def _begin(self, lane: Channel, message: Message, data: bytes) -> None:
         prepared, options = self._prepare(message)
         submit = partial(self._submit, prepared, options, message.weight, message.arenas_used)
-        if prepared.repeatable and message.fd is None and len(data) < _LONGEST_CACHED:
+        if prepared.repeatable and self._may_come_again(message, data):
             counters = self._submissions.counters(prepared.handle.model)
             executor, client = self._executor, self._resources.quota.client
             parts = prepared, options, executor, counters, submit
@@ -105,6 +108,15 @@ class Lanes:
         elif message.request.id and not prepared.into:
             self._kept[lane] = message.request.id, prepared.new_buffers.named
         submit(lane)
+
+    def _may_come_again(self, message: Message, data: bytes) -> bool:
+        """A decoder's steps never do, and dropping one from the cache would delay the next."""
+        if message.fd is not None or len(data) >= _LONGEST_CACHED:
+            return False
+        if not message.request.run.series or hash(data) in self._recent:
+            return True
+        self._recent.append(hash(data))
+        return False
 
     def _submit(
         self, prepared: PreparedRun, options: SubmissionOptions, weight: int, arenas: tuple[Bytes, ...], lane: Channel
@@ -129,9 +141,8 @@ class Lanes:
     def _abandon(self, lane: Channel, request: int) -> None:
         """Frees what a run kept, if its caller gave up just as the reply went out."""
         last, handles = self._kept.get(lane, (0, ()))
-        for handle in handles if request == last else ():
-            if handle in self._resources.buffers:
-                self._resources.buffers.free(handle)
+        if request == last:
+            self._resources.buffers.free_all(handles)
         lane.close()
 
 
