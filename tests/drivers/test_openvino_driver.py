@@ -4,6 +4,7 @@ import gc
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -135,14 +136,34 @@ def test_calls_run_side_by_side_and_outlive_the_engine_and_its_file(bench: Bench
 
 
 @pytest.mark.parametrize("contended", [True, False])
-def test_stop_ends_a_run_and_spends_the_call(bench: Bench, contended: bool) -> None:
-    steps = " ".join(f"v{i + 1} = MatMul(v{i}, v{i})" for i in range(200))
-    engine = bench.load(f"(float[n, n] v0) => (float[n, n] v200) {{ {steps} }}")
-    call = engine.prepare({"v0": np.zeros((1500, 1500), np.float32)}, {"v200": None})
-    threading.Timer(0.1, call.stop).start()
-    for _ in range(2):
+def test_a_call_that_is_stopped_part_way_changes_no_later_result(bench: Bench, contended: bool) -> None:
+    steps = " ".join(f"v{i + 1} = MatMul(v{i}, v{i})" for i in range(40))
+    engine = bench.load(f"(float[n, n] v0) => (float[n, n] v40) {{ {steps} }}")
+    for _ in range(4):
+        small = engine.prepare({"v0": np.eye(3, dtype=np.float32)}, {"v40": None}).run(contended)[0]
+        np.testing.assert_array_equal(small, np.eye(3))
+        call = engine.prepare({"v0": np.zeros((500, 500), np.float32)}, {"v40": None})
+        (timer := threading.Timer(0.02, call.stop)).start()
+        with suppress(Cancelled):
+            call.run(contended)
+        timer.join()
         with pytest.raises(Cancelled):
             call.run(contended)
+
+
+@pytest.mark.parametrize(("contended", "threads"), [(False, 1), (False, 4), (True, 1), (True, 4)])
+def test_runs_that_fail_part_way_change_no_other_result(bench: Bench, contended: bool, threads: int) -> None:
+    ports = "(float[n, 4] x, float[m, 4] b) => (float[n, 4] h, float[n, 8] y)"
+    engine = bench.load(f"{ports} {{ h = Softmax(x) c = Concat<axis = 1>(h, b) y = Neg(c) }}")
+
+    def run(turn):
+        x, b = np.ones((7 if turn % 5 == 3 else 2, 4), np.float32), np.full((2, 4), turn, np.float32)
+        with suppress(RunFailed):
+            return engine.prepare({"x": x, "b": b}, {"h": None, "y": None}).run(contended)[1].tolist()
+
+    with ThreadPoolExecutor(threads) as pool:
+        wanted = [None if turn % 5 == 3 else [[-0.25] * 4 + [-turn] * 4] * 2 for turn in range(100)]
+        assert list(pool.map(run, range(100))) == wanted
 
 
 @pytest.mark.parametrize("contended", [True, False])

@@ -12,8 +12,9 @@ import numpy as np
 from cotile_proto.errors import Cancelled, RunFailed, Unsupported
 from cotile_proto.v1.model_pb2 import Record
 from cotiled.drivers.base import Call, Engine, Target, Value
-from cotiled.drivers.memory import AnyTensor, Memory, TensorRef
+from cotiled.drivers.memory import AnyTensor, TensorRef
 from cotiled.drivers.openvino import library, ports
+from cotiled.drivers.openvino.requests import Request, RequestPool
 from cotiled.drivers.transfers import Transfers
 
 _NO_ROOM = re.compile(r"ALLOCATION_FAILURE|OUT_OF_(?:HOST|DEVICE)_MEMORY|Exceeded max size of memory|Can not allocate")
@@ -23,17 +24,6 @@ _NARROWED = ("int64", "uint64", "uint32")
 
 def is_out_of_memory(message: str) -> bool:
     return bool(_NO_ROOM.search(message))
-
-
-class Request:
-    def __init__(self, native: Any) -> None:
-        self.native = native
-        #: Names the last run, by which a call knows that its tensors are still bound.
-        self.last_run: object = None
-        #: The outputs that point to a caller's memory.
-        self.lent: set[int] = set()
-        #: On a GPU: the blocks that host inputs are copied to, by position.
-        self.blocks: dict[int, Memory] = {}
 
 
 class OpenVinoEngine(Engine):
@@ -47,30 +37,33 @@ class OpenVinoEngine(Engine):
     def __init__(
         self, open_model: Callable[[bool], Any], record: Record, transfers: Transfers | None, *, has_streams: bool
     ) -> None:
-        self._model, self.transfers = open_model(False), transfers
+        model, self.transfers = open_model(False), transfers
         #: A second import, or a second try, would repeat or skip random draws.
         self.stateful = record.HasField("random")
-        self._streamed = None if has_streams and not self.stateful else self._model
-        self._opening = threading.Lock()
-        #: The requests that are not running, for contended runs and others. Making one can wait for a whole run.
-        self.pools: dict[bool, list[Request]] = {True: [], False: []}
-        every = [*self._model.inputs, *self._model.outputs]
+        self._has_streams = has_streams and not self.stateful
+        self._opening = {True: threading.Lock(), False: threading.Lock()}
+        #: By whether they are for contended runs.
+        self._pools = {False: RequestPool(model, on_cpu=not transfers)}
+        #: The positions of the outputs that have come in another shape than was foreseen.
+        self.unforeseen: set[int] = set()
+        every = [*model.inputs, *model.outputs]
         self.is_static = all(port.partial_shape.is_static for port in every)
         names = Counter(name for port in every for name in port.names)
-        self.inputs = ports.by_name(self._model.inputs, record.signature.inputs, names)
-        self.outputs = ports.by_name(self._model.outputs, record.signature.outputs, names)
+        self.inputs = ports.by_name(model.inputs, record.signature.inputs, names)
+        self.outputs = ports.by_name(model.outputs, record.signature.outputs, names)
         # Attributes go in this order, so the blob that this holds outlives the models.
         self._open_model = open_model
 
-    def request(self, contended: bool) -> Request:
-        with suppress(IndexError):
-            return self.pools[contended].pop()
-        if not contended:
-            return Request(self._model.create_infer_request())
-        with self._opening:
-            if self._streamed is None:
-                self._streamed = self._open_model(True)
-        return Request(self._streamed.create_infer_request())
+    def is_occupied(self) -> bool:
+        """Whether an uncontended run would wait for another, such as one whose caller has gone."""
+        return self._has_streams and (pool := self._pools.get(False)) is not None and bool(pool.running)
+
+    def pool(self, contended: bool) -> RequestPool:
+        with self._opening[contended := contended and self._has_streams]:
+            if contended not in self._pools or self._pools[contended].poisoned:
+                self._pools.pop(contended, None)  # Its memory goes first.
+                self._pools[contended] = RequestPool(self._open_model(contended), on_cpu=not self.transfers)
+            return self._pools[contended]
 
     def prepare(self, inputs: Mapping[str, Value], outputs: Mapping[str, Target]) -> Call:
         tensors = {}
@@ -96,7 +89,9 @@ class OpenVinoCall(Call):
         self._outputs = [(engine.outputs[name], target) for name, target in outputs.items()]
         #: The outputs that are written in place, by position.
         self._targets: dict[int, Any] = {
-            port.position: target for port, target in self._outputs if not engine.stateful and self._takes(port, target)
+            port.position: target
+            for port, target in self._outputs
+            if not engine.stateful and port.position not in engine.unforeseen and self._takes(port, target)
         }
         self._narrowed = {
             name: array
@@ -105,13 +100,11 @@ class OpenVinoCall(Call):
         }
         #: Whether binding copies an input, and so has to be done for each run.
         self._copies = any(port.kind.bits < 8 for port, _ in self._inputs)
-        self._running: Request | None = None
         self._stopped = False
 
     def stop(self) -> None:
+        """Stops it only before it begins. A cancel would poison the import on the CPU, and can crash a GPU's plugin."""
         self._stopped = True
-        if request := self._running:
-            request.native.cancel()
 
     def run(self, contended: bool) -> list[Value]:
         for name, array in self._narrowed.items():
@@ -119,12 +112,12 @@ class OpenVinoCall(Call):
                 raise Unsupported(
                     f"input {name!r} has a value beyond 32 bits, which OpenVINO would cut short; use an ort device"
                 )
+        contended = contended or self._engine.is_occupied()
         try:
-            if self._targets:
+            if self._targets or (contended and not self._engine.stateful):
                 with suppress(RuntimeError):
                     return self._infer(contended)
-                self._targets = {}  # Either the request is bad, and fails again, or a target did not fit.
-            return self._infer(contended)
+            return self._infer_again()
         except RuntimeError as error:
             if self._stopped:
                 raise Cancelled("the run was stopped") from None
@@ -132,25 +125,31 @@ class OpenVinoCall(Call):
             full = self._engine.transfers and is_out_of_memory(message)
             raise (MemoryError if full else RunFailed)(message) from None
 
-    def _infer(self, contended: bool) -> list[Value]:
-        """Makes one attempt. A request that has failed does not go back to the pool."""
-        engine, last_run, self._last_run = self._engine, self._last_run, object()
-        request = self._running = engine.request(contended)
-        if request.last_run is not last_run or self._copies:
-            self._bind(request)
-        if self._stopped:
-            raise Cancelled("the run was stopped")
-        if contended or engine.transfers:
-            # `infer` ties each calling thread to one stream, and fails with an output on the device.
-            request.native.start_async()
-            request.native.wait()
-        else:
-            request.native.infer(share_outputs=True)
-        results = self._results(request)
-        request.last_run, self._running = self._last_run, None  # First, so that a `stop` that has seen it is seen here.
-        if not self._stopped:
-            engine.pools[contended].append(request)
+    def _infer_again(self) -> list[Value]:
+        """The last attempt. A bad request fails again, but not one whose target was wrong or whose neighbour failed."""
+        targets, self._targets = self._targets, {}
+        results: list[Any] = self._infer(False)
+        for (port, _), result in zip(self._outputs, results, strict=True):
+            if port.position in targets and targets[port.position].shape != result.shape:
+                self._engine.unforeseen.add(port.position)
         return results
+
+    def _infer(self, contended: bool) -> list[Value]:
+        """Makes one attempt. A request that has failed does not go back to its pool."""
+        last_run, self._last_run = self._last_run, object()
+        while True:
+            with (pool := self._engine.pool(contended)).lock:
+                if self._stopped:
+                    raise Cancelled("the run was stopped")
+                if pool.poisoned:
+                    continue
+                request = pool.take()
+                if request.last_run is not last_run or self._copies:
+                    self._bind(request)
+                pool.infer(request)
+                results, request.last_run = self._results(request), self._last_run
+                pool.idle.append(request)
+                return results
 
     def _takes(self, port: ports.Port, target: Target) -> bool:
         """Whether an output can be written straight to this target."""

@@ -8,7 +8,6 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,8 +18,9 @@ from cotile_proto.v1.model_pb2 import Record
 from cotiled.drivers.base import Call, Place, Target, Value
 from cotiled.drivers.memory import AnyTensor, TensorRef
 from cotiled.drivers.openvino import ports
-from cotiled.drivers.openvino.engine import OpenVinoCall, OpenVinoEngine, Request
+from cotiled.drivers.openvino.engine import OpenVinoCall, OpenVinoEngine
 from cotiled.drivers.openvino.memory import GpuContext, GpuMemory
+from cotiled.drivers.openvino.requests import Request
 from cotiled.drivers.transfers import Transfers
 
 #: More than the plugin adds to a small output when it foresees growth. To a large one it adds a tenth.
@@ -62,11 +62,9 @@ class GpuEngine(OpenVinoEngine):
         super().__init__(open_model, record, transfers, has_streams=False)
         self.gpu, self.dynamic = gpu, None if self.is_static else _DynamicOutputs(gpu)
 
-    def reopen(self) -> object:
-        """Imports the model again, and returns the old one. A run that fails on its shapes spoils the next."""
-        old = self._model, self.pools[False]
-        self._model, self.pools[False] = self._open_model(False), []
-        return old
+    def drop_import(self) -> object:
+        """Has the next run import the model again, and returns the old import. A run that fails spoils the next."""
+        return self._pools.pop(False, None)
 
     def _call(self, inputs: Mapping[str, AnyTensor], outputs: Mapping[str, Target]) -> Call:
         return _GpuCall(self, inputs, outputs)
@@ -95,13 +93,8 @@ class _GpuCall(OpenVinoCall):
             try:
                 return super().run(False)
             except (RunFailed, MemoryError):
-                with suppress(Exception):  # The run's own error is the one to tell.
-                    self._held.append(self._engine.reopen())
+                self._held.append(self._engine.drop_import())
                 raise
-
-    def stop(self) -> None:
-        """Stops it only before it begins. To cancel a request on a GPU ends no kernel, and can crash the plugin."""
-        self._stopped = True
 
     def _takes(self, port: ports.Port, target: Target) -> bool:
         return self._engine.is_static and isinstance(target, TensorRef) and _is_remote(port)
