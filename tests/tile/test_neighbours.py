@@ -56,11 +56,20 @@ def test_a_run_past_the_cap_fails_alone_and_what_a_large_one_took_goes_back(daem
         assert not buffer.read().any()
 
 
-def test_intermediates_that_pass_the_cap_only_together_are_refused_too(daemon_with):
+def test_a_large_run_leaves_the_whole_cap_to_later_runs_of_its_model(daemon_with):
+    text = "own (float[1] x, int64[1] count) => (float y) { k = Expand(x, count) y = ReduceMax<keepdims = 0>(k) }"
+    with daemon_with(*SMALL).connect() as client:
+        model = client.load(models.parse(text))
+        assert [model.run(expansion(size * MiB))["y"] for size in (300, 150, 150)] == [1] * 3
+
+
+def test_intermediates_that_pass_the_cap_only_together_are_refused_too_even_just_after_a_large_run(daemon_with):
     text = """g (float[1] x, int64[1] count) => (float y) {
         a = Expand(x, count) b = CumSum(a, zero) c = Max(a, b) y = ReduceMax<keepdims = 0>(c) }"""
-    with daemon_with(*SMALL).connect() as client, pytest.raises(cotile.LimitExceeded, match="max_run_memory"):
-        client.load(models.parse(text, zero=np.array(0))).run(expansion(210 * MiB))
+    with daemon_with(*SMALL).connect() as client:
+        assert client.load(neighbours.EXPAND_AND_REDUCE).run(expansion(300 * MiB))["y"] == 1
+        with pytest.raises(cotile.LimitExceeded, match="max_run_memory"):
+            client.load(models.parse(text, zero=np.array(0))).run(expansion(210 * MiB))
 
 
 def test_runs_that_each_fit_under_the_cap_do_not_fail_one_another(daemon_with):

@@ -69,14 +69,16 @@ class OrtDriver(Driver):
             sessions = sessions.for_the_cpu()
 
         is_variant = record.HasField("batch")
+        # A plan goes by the inputs' shapes. If sizes follow values, a large run's would take the cap from later ones.
+        plans_memory = not (is_variant or self._arena)
 
         def open_session(contended: bool) -> Any:
             contended = contended or record.batch.contended
             threads = self.slots if self.slots_are_cores and not contended else 1
             try:
                 with own_seed.in_force() if stateful else nullcontext():
-                    load = partial(sessions.load, folder / record.main, record.kind, threads)
-                    return profiler.open(load) if profiler else load(shapes_repeat=not is_variant)
+                    load = partial(sessions.load, folder / record.main, record.kind, threads, plans_memory=plans_memory)
+                    return profiler.open(load) if profiler else load()
             except (Error, MemoryError):
                 raise
             except Exception as error:
@@ -84,6 +86,8 @@ class OrtDriver(Driver):
                 if not sessions.on_cpu and is_out_of_memory(reason):
                     raise MemoryError(reason) from None
                 raise InvalidModel(f"{self.device.name} cannot load the model: {reason}") from None
+            finally:  # Weights are never refused, and while they keep the arena past its cap, nothing else is either.
+                self.trim()
 
         def open_engine() -> Engine:
             # A variant is loaded for one thread count, and a profile is of one session.

@@ -117,17 +117,17 @@ class Sessions:
         kind: "Record.Kind.ValueType",
         threads: int = 1,
         *,
-        shapes_repeat: bool = True,
+        plans_memory: bool = True,
         profile: Path | None = None,
     ) -> Any:
-        """Opens a result of this kind. Where shapes repeat, the session keeps a plan of memory for each set of them.
+        """Opens a result of this kind. With `plans_memory`, the session keeps a plan of memory for each set of shapes.
 
         `profile` is how the name of its profile's file begins, if it is to have one.
         """
         if kind not in _LOADABLE:
             raise Unsupported(f"{self.device.name} cannot load a result of kind {Record.Kind.Name(kind)}")
         made = self.configure(path)
-        made.intra_op_num_threads, made.enable_mem_pattern = threads, shapes_repeat
+        made.intra_op_num_threads, made.enable_mem_pattern = threads, plans_memory
         made.add_session_config_entry("session.force_spinning_stop", "1")
         made.add_session_config_entry(*arena.SHARED)
         if profile:
