@@ -225,6 +225,7 @@ def test_a_time_out_holds_while_the_client_reconnects(start):
         for call in (
             lambda: deepcopy(model).run({"x": X[0]}, timeout=0.1),
             lambda: deepcopy(client).load(b"m", timeout=0.1),
+            lambda: deepcopy(client).open_buffer("field", timeout=0.1),
         ):
             with pytest.raises(cotile.Timeout) as caught:
                 call()

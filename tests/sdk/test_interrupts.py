@@ -45,6 +45,25 @@ def interrupt(patch, client, moment):
     patch.setattr(Pending, "cancel", lambda _: None)  # It comes too late.
 
 
+def test_a_load_that_is_interrupted_before_its_caller_waits_holds_no_model(own, transport, monkeypatch):
+    source, start = models.add(7 if transport == "direct" else 8), Calls.start
+
+    def interrupted(calls, request, *payload, **fields):
+        pending = start(calls, request, *payload, **fields)
+        if request.HasField("load") and next(loads):
+            raise KeyboardInterrupt
+        return pending
+
+    with own.connect(transport=transport) as client:
+        loads, before = itertools.count(), len(own.events("loaded"))  # The first is answered with a call for the file.
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Calls, "start", interrupted)
+            client.load(source)
+        until(lambda: len(own.events("loaded")) > before)
+        client.model("add").close()  # Its reply follows that of the load.
+        until(lambda: (gc.collect(), not any(model["clients"] for model in client.status()["models"]))[1], 10)
+
+
 @pytest.mark.parametrize("moment", ["sent", "answered"])
 def test_what_an_interrupted_call_was_given_goes_back(own, transport, moment, monkeypatch):
     with own.connect(transport=transport) as client:

@@ -1,5 +1,6 @@
 """Many kept outputs of one shape, which are allocated, described and freed together."""
 
+import copy
 import gc
 
 import numpy as np
@@ -54,6 +55,11 @@ def test_kept_caches_go_from_step_to_step_and_each_is_freed_by_itself(client, qu
     caches.clear()
     gc.collect()
     until(lambda: not allocated(client))
+
+
+def test_a_copy_of_an_event_does_not_own_its_outputs_again(client):
+    event = client.queue().run(client.load(models.add()), {"x": np.ones(4, np.float32)}, keep=["y"])
+    assert copy.copy(event).result(30)["y"] is event.result(30)["y"]
 
 
 def test_buffers_views_and_arrays_mix_and_only_some_outputs_are_kept(client):

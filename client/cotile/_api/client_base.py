@@ -29,6 +29,9 @@ T = TypeVar("T")
 B = TypeVar("B", bound=BufferBase)
 Q = TypeVar("Q", bound=QueueBase[Any])
 
+#: However short its time-out, `open_buffer` has so many seconds to reach the worker.
+_LEAST_TO_REACH = 1.0
+
 
 class ClientBase:
     def __init__(self, connection: Connection, priority: int) -> None:
@@ -103,8 +106,9 @@ class ClientBase:
         return await self._create(Request(allocate=Allocate(size=size)), own, waiter)
 
     async def _open_buffer(self, buffer_type: type[B], name: str, timeout: float | None, waiter: Waiter) -> B:
-        """The worker keeps the time, so that a time-out of 0 still finds a buffer that is there."""
-        wanted = OpenBuffer(name=shared_name(name), timeout_seconds=Deadline(timeout).timeout)
+        """The worker keeps the time, so that a time-out of 0 still finds a buffer that is there. `waiter` has none."""
+        name, deadline = shared_name(name), Deadline(timeout)
+        reaching = type(waiter)(None if deadline.timeout is None else max(deadline.timeout, _LEAST_TO_REACH))
 
         def own(done: Pending) -> B:
             shared, tensor = done.reply.shared_buffer, done.reply.shared_buffer.tensor
@@ -112,10 +116,12 @@ class ClientBase:
             strides, dtype = tuple(tensor.buffer.strides) or None, dtypes.to_numpy(tensor.dtype)
             return buffer_type(allocation, tuple(tensor.shape), dtype, strides, tensor.buffer.offset)
 
-        worker = await self._open_worker(waiter)
+        worker = await self._open_worker(reaching)
         worker.require_protocol(2, "shared buffers")
-        await worker.calls.wait_for_credit(waiter)
-        pending = await worker.calls.submit(Request(open_buffer=wanted).SerializeToString(), None, waiter, own)
+        await worker.calls.wait_for_credit(reaching)
+        left = deadline.timeout and min(deadline.timeout, (deadline.left() or 0) + 0.1)  # Most often the round figure.
+        request = Request(open_buffer=OpenBuffer(name=name, timeout_seconds=left))
+        pending = await worker.calls.submit(request.SerializeToString(), None, reaching, own)
         return await pending.adopt(waiter, own)
 
     async def _command_list(self, waiter: Waiter) -> CommandList:

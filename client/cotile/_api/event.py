@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from cotile._transport.calls import Pending
 from cotile._transport.waiting import FOREVER, Waiter, finish
@@ -50,6 +50,10 @@ class EventBase:
     ) -> None:
         """`owner` is the client's connection, which the event keeps open."""
         self._pending, self._flush, self._owner, self._decode = pending, flush, owner, decode
+
+    def __copy__(self) -> Self:
+        """A second one would decode the reply again, and own the kept outputs twice."""
+        return self
 
     def done(self) -> bool:
         """Whether it has ended, well or not. This neither waits nor flushes."""

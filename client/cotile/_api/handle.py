@@ -97,10 +97,17 @@ class ModelHandle:
             self._links[:], random = [link], self.loaded.record.random
             if self.loaded.record.HasField("random") and (random.seeded or self.request.serving.HasField("seed")):
                 warn("the model is loaded again, after a fork or a lost worker, so its seeded sequence starts again")
+
+            def release_if_closed() -> None:
+                """The release from another thread, or after Ctrl-C, may have come before the load ended."""
+                if self._closed:
+                    _release([link], self.number)
+
             with Display(source.source.label if source else name) as display:
-                self.replaced(negotiate(link, [source] if source else [], self._load_request, waiter, display).loaded)
-            if self._closed:  # By another thread, whose release came before the load ended.
-                _release([link], self.number)
+                sources = [source] if source else []
+                reply = negotiate(link, sources, self._load_request, waiter, display, answered=release_if_closed)
+                self.replaced(reply.loaded)
+            if self._closed:
                 raise InvalidArgument("the model is closed")
             if self.on_load:
                 self.on_load(worker, waiter)

@@ -32,16 +32,24 @@ def negotiate(
     waiter: Waiter,
     display: Display,
     progress: Callable[[str], object] | None = None,
+    *,
+    answered: Callable[[], object] = lambda: None,
 ) -> Reply:
     """Sends a request until the daemon has all its files, blocking the thread. Returns the last reply.
 
-    `request` makes the request from the sources as they then stand.
+    `request` makes the request from the sources as they then stand. `answered` is called after each reply, and as a
+    finalizer after one that Ctrl-C has kept the caller from waiting for.
     """
+
+    def take(done: Pending) -> Reply:
+        answered()
+        return done.reply
+
     for _ in range(_ROUNDS_FOR_EACH * len(sources) or 1):
         if progress:
             reply = _followed(link, request(), waiter, progress)
         else:
-            reply = finish(link.calls.start(request(), progress=display.stage).result(waiter))
+            reply = finish(link.calls.start(request(), progress=display.stage, own=take).adopt(waiter, take))
         if not reply.HasField("need"):
             return reply
         source = sources[reply.need.source]
