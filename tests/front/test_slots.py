@@ -49,6 +49,16 @@ def test_the_express_slot_is_for_a_client_with_nothing_running_and_is_taken_back
     assert long.started and third.started is None
 
 
+def test_a_newcomer_waits_for_one_turn_in_the_express_slot_however_many_long_jobs_came_before():
+    scheduler = SlotScheduler(2)
+    for client in range(8):
+        arrive(scheduler, "a", client)
+    small = arrive(scheduler, "a", 8, EXPRESS_AFTER)
+    assert scheduler.express not in (None, small)
+    scheduler.assign(EXPRESS_AFTER + EXPRESS_SECONDS)
+    assert scheduler.express is small
+
+
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 40)), min_size=1, max_size=12), st.integers(1, 3))
 def test_every_job_ends_is_preempted_at_most_once_and_one_more_than_the_slots_run_at_most(work, count):
     scheduler, now = SlotScheduler(count), 0

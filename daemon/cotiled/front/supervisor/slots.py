@@ -64,8 +64,9 @@ class SlotScheduler:
 
     def _assign_express(self, now: float) -> None:
         busy = {job.requester for job in self.jobs if job.started is not None or job.preempted}
+        # The newest goes first among equals, or it would wait for each of many long jobs to have its turn here.
         job = self._first(
-            [job for job in self.jobs if job.requester not in busy and now - job.arrived >= EXPRESS_AFTER]
+            [job for job in reversed(self.jobs) if job.requester not in busy and now - job.arrived >= EXPRESS_AFTER]
         )
         if job and (holder := self.express) and now - (holder.started or 0) >= EXPRESS_SECONDS:
             holder.preempted, self.express = True, None
