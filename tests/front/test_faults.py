@@ -13,6 +13,7 @@ from tests import models
 from tests.conftest import internal_errors
 from tests.daemon import Daemon, alive, until
 from tests.load import Load, configured, queued, reload
+from tests.raw import Raw
 
 X = np.arange(4, dtype=np.float32)
 
@@ -132,6 +133,27 @@ def test_a_request_whose_worker_is_killed_again_and_again_fails_in_the_end(start
             replaced(daemon, pid)
         with pytest.raises(cotile.DeviceLost, match="SIGKILL while it ran this request alone"):
             greedy.result(30)
+
+
+@pytest.mark.slow
+def test_other_retries_do_not_wait_for_a_hanging_one_and_are_not_blamed(start):
+    daemon = start("--submission-timeout", 4, "--max-exclusive", 0.5)
+    with daemon.connect() as culprit, daemon.connect() as other:
+        counting, adding = culprit.load(models.COUNT), other.load(models.add(3))
+        endless = in_pool(counting.run, models.count(models.FOREVER))
+        until(lambda: queued(daemon))
+        os.kill(pid := daemon.worker(), signal.SIGKILL)
+        replaced(daemon, pid)
+        until(lambda: queued(daemon))
+        with Raw(daemon) as raw:  # Its retry comes second, as that of a client does which is slow to reconnect.
+            worker, model = raw.open("worker"), raw.ask(raw.front, load={"source": adding._handle.source.source})
+            x = {"name": "x", "tensor": {"dtype": 1, "shape": [4], "raw": X.tobytes()}}
+            run = {"model": model.loaded.handle, "inputs": [x], "submission": {"retries": 1, "ticket": 1}}
+            assert raw.ask(worker, run=run).outputs.values[0].tensor.raw == (X + 3).tobytes()
+            assert len(daemon.events("a worker was lost")) == 1
+            with pytest.raises(cotile.DeviceLost, match=r"submission_timeout .* while it ran this request"):
+                endless.result(30)
+    assert len(daemon.events("a model cost a worker")) == 1
 
 
 @pytest.mark.slow

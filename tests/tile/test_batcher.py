@@ -105,6 +105,18 @@ def test_long_batches_are_measured_only_while_that_pays(ratio, checks):
     assert tile.checks == checks
 
 
+@pytest.mark.parametrize("fills_a_batch", [True, False])
+def test_requests_of_which_no_two_fit_in_a_batch_are_told_so(fills_a_batch):
+    tile = Tile()
+    for _ in range(64):
+        assert not tile.batcher.obstacle()
+        if fills_a_batch:
+            tile.batcher.note_too_large()
+        else:
+            tile.decide([Request(stack="a", share=0.6) for _ in range(4)])
+    assert "more than max_batch" in tile.batcher.obstacle()
+
+
 def test_what_batches_have_gained_pays_for_measuring_other_kinds():
     tile = Tile(lambda _, rows: 1.0 if rows == 400 else 2.0)
     tile.seconds = 0.5

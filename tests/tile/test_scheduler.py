@@ -26,6 +26,7 @@ class Work:
     batchable: bool = False
     cost: Cost = field(default_factory=Cost)
     isolation: float = float("inf")
+    may_overlap: bool = False
     is_serial: bool = False
 
     def __post_init__(self):
@@ -106,6 +107,26 @@ def test_high_priority_starts_beside_long_runs_if_the_driver_allows(slots, start
     assert len(started(scheduler, [Work(busy, 5) for _ in range(4)])) == slots
     assert not started(scheduler, [Work(Flow(NORMAL))], 0.01)
     assert bool(started(scheduler, [Work(Flow(HIGH))], 0.02)) == starts
+
+
+@pytest.mark.parametrize("first_is_a_retry", [True, False])
+def test_retries_start_in_turn_beside_a_run_that_outlasts_their_isolation(first_is_a_retry):
+    def retry():
+        return Work(Flow(NORMAL), exclusive=True, isolation=5, may_overlap=True)
+
+    scheduler = Scheduler(2, True)
+    started(scheduler, [retry() if first_is_a_retry else Work(Flow(NORMAL))])
+    waiting = [retry(), retry(), retry()]
+    assert not started(scheduler, [*waiting, Work(Flow(NORMAL), exclusive=True, isolation=5)], 1) + started(
+        scheduler, [], 4.9
+    )
+    [short] = started(scheduler, [], 5)
+    scheduler.finish(short, 5.1)
+    [long] = started(scheduler, [], 5.1)
+    assert not started(scheduler, [], 10) and scheduler.ask_again == 10.1
+    [last] = started(scheduler, [], 10.1)
+    assert [*short.works, *long.works, *last.works] == waiting
+    assert not started(scheduler, [], 100), "a request that asked for the tile goes on waiting"
 
 
 def test_runs_that_go_on_and_on_do_not_shut_others_out():

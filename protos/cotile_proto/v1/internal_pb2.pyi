@@ -384,11 +384,14 @@ class SetHandle(_message.Message):
     SERVING_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
     OWN_STATE_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
     client: _builtins.int
     handle: _builtins.int
     model: _builtins.int
     own_state: _builtins.bool
     """Give the handle a state of its own, if the model has one."""
+    label: _builtins.str
+    """What warnings to this client call the model."""
     @_builtins.property
     def serving(self) -> _service_pb2.Serving: ...
     @_builtins.property
@@ -402,10 +405,11 @@ class SetHandle(_message.Message):
         serving: _service_pb2.Serving | None = ...,
         options: _model_pb2.CompileOptions | None = ...,
         own_state: _builtins.bool = ...,
+        label: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "serving", b"serving"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "handle", b"handle", "model", b"model", "options", b"options", "own_state", b"own_state", "serving", b"serving"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "handle", b"handle", "label", b"label", "model", b"model", "options", b"options", "own_state", b"own_state", "serving", b"serving"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -438,7 +442,7 @@ Global___SetSignature: _TypeAlias = SetSignature  # noqa: Y015
 
 @_typing.final
 class IsolatedRetry(_message.Message):
-    """The retry that is about to run exclusively; empty once it has ended."""
+    """The retry that is about to run exclusively, or beside only runs that have lasted long."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -446,10 +450,12 @@ class IsolatedRetry(_message.Message):
     TICKET_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     RETRIES_FIELD_NUMBER: _builtins.int
+    ENDED_FIELD_NUMBER: _builtins.int
     client: _builtins.int
     ticket: _builtins.int
     model: _builtins.int
     retries: _builtins.int
+    ended: _builtins.bool
     def __init__(
         self,
         *,
@@ -457,10 +463,11 @@ class IsolatedRetry(_message.Message):
         ticket: _builtins.int = ...,
         model: _builtins.int = ...,
         retries: _builtins.int = ...,
+        ended: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "model", b"model", "retries", b"retries", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "ended", b"ended", "model", b"model", "retries", b"retries", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -31,6 +31,8 @@ class ModelHandle(NamedTuple):
     serve_first: bool = True
     #: Whether it draws from a random sequence of its own, and not from the instance's.
     own_state: bool = True
+    #: What its client calls the file. Another user may have loaded the instance under another label.
+    label: str = ""
 
     @property
     def instance(self) -> ModelInstance:
@@ -94,6 +96,7 @@ class HandleTable:
             # With no client in the worker to give it to, this still checks the buckets and compiles them.
             command = SetHandle(model=instance.id, serving=handle.serving, options=handle.options)
             command.client, command.handle, command.own_state = client.admit.client, number, handle.own_state
+            command.label = f"{handle.name or handle.label!r} ({instance.source.main.digest[:12]})"
             await worker.call(process, Command(set_handle=command))
             if self._closed or (had and number not in self.all):
                 raise Cancelled("the client has let go of the model")

@@ -86,7 +86,9 @@ class ModelHandlers:
             with await self._instances.hold(
                 worker, source, options, session.owner, user=user, program=program
             ) as reference:
-                handle = ModelHandle(reference, options, request.serving, serve_first=request.serve_first)
+                handle = ModelHandle(
+                    reference, options, request.serving, serve_first=request.serve_first, label=source.label
+                )
                 loaded = await handles.set(request.handle, handle, progress)
                 try:
                     if request.name and (warning := await self._registry.give(session.identity, request, reference)):

@@ -73,6 +73,8 @@ class Batcher:
         self._gains: dict[Hashable, Gain] = {}
         self._allowance = Allowance()
         self._declined, self._has_gained = 0, False
+        #: Whether the last chance came to nothing for want of room in a batch.
+        self._too_large = False
 
     @property
     def stacking_obstacle(self) -> str:
@@ -80,6 +82,10 @@ class Batcher:
 
     def may_batch(self, *, stackable: bool) -> bool:
         return not self.variants.obstacle or (stackable and not self.stacking_obstacle)
+
+    def note_too_large(self) -> None:
+        """Counts a request that fills a batch by itself."""
+        self._declined, self._too_large = self._declined + 1, True
 
     def obstacle(self) -> str:
         """Why the model's requests get no batching; empty if they do, or yet may."""
@@ -89,6 +95,8 @@ class Batcher:
         if not (stacking and selective):
             if self._has_gained or self._declined < _MOST_DECLINED:
                 return ""
+            if self._too_large:
+                return "two requests' first axes add up to more than max_batch, the largest bucket or the bound"
             if self._gains:
                 return "its batches were measured, and were no faster than their requests one by one"
         stacking, selective = stacking or "their shapes differ", selective or "they have too many rows to gain by it"
@@ -111,6 +119,7 @@ class Batcher:
                 best = members, Choice(variant, gain, checked=False)
         if not best:
             self._declined += not self.variants.pending
+            self._too_large = len(_fitting(candidates, 2)) < 2
             return {candidates[0]: 1.0}
         members, choice = best
         self._declined, self._has_gained = 0, self._has_gained or not choice.checked

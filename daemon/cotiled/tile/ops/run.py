@@ -40,12 +40,9 @@ class RunTask(Task):
         self._model = model = prepared.handle.model
         # A batch is made on the host, so a run that reads or writes device memory is in none.
         asked = prepared.handle.batching and (prepared.repeatable or not prepared.new_buffers.on_device)
-        if (
-            asked
-            and not prepared.has_deferred
-            and plan.share < 1
-            and model.batcher.may_batch(stackable=bool(plan.group))
-        ):
+        if asked and plan.share >= 1:
+            model.batcher.note_too_large()
+        elif asked and not prepared.has_deferred and model.batcher.may_batch(stackable=bool(plan.group)):
             self.group, self.share, self.batchable = model.batcher, plan.share or _LEAST_SHARE, True
         if not prepared.repeatable:
             self.resources = prepared.buffers
@@ -195,7 +192,7 @@ class RunTask(Task):
             self._model.unverified.discard(self.prepared.plan.variant)
         if (handle := self.prepared.handle).expects_batching and (why := self._batching_obstacle()):
             handle.expects_batching = False
-            self._warn(f"this model gets no batching: {why}")
+            self._warn(f"the model {handle.label} gets no batching: {why}")
         self.answer_with(*self.result)
 
     def _batching_obstacle(self) -> str:

@@ -30,7 +30,7 @@ class ModelHandle:
                 f"bounds: the model has no dimension {listed(unknown)}; it has {listed(sorted(named))}"
             )
         self._bounds, self._analysis = bounds, signature.analysis
-        self.contract = Contract(signature, bounds)
+        self.label, self.contract = command.label, Contract(signature, bounds)
         self.padding = Padding(signature, command.serving, bounds)
         #: The engine that holds this handle's state, if the model has one, or that profiles its runs.
         self.own_engine: Engine | None = None

@@ -32,6 +32,8 @@ class Work(Protocol):
     exclusive: bool
     #: If it is exclusive: for how many seconds it keeps the others out. High priority passes a short isolation.
     isolation: float
+    #: If it is exclusive: whether it may start beside work that has run for its `isolation`.
+    may_overlap: bool
     #: Whether much of it is done by Python, on one core. Others may then start on the other cores that it was given.
     is_serial: bool
     #: A `Batcher`, if the work is batchable.

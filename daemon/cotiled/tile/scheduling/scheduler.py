@@ -173,7 +173,16 @@ class Scheduler(Generic[W]):
             if now < oldest.started + span:
                 self._ask_by(oldest.started + span)
                 flows = [flow for flow in flows if flow.urgent and work.isolation <= OVERDUE]
-        return [flow for flow in flows if not flow.waiting[0].exclusive]
+        return [flow for flow in flows if not flow.waiting[0].exclusive or self._may_overlap(flow.waiting[0], now)]
+
+    def _may_overlap(self, work: Work, now: float) -> bool:
+        """Whether exclusive work need wait no longer for long runs. Such works take turns, each for its isolation."""
+        if not work.may_overlap:
+            return False
+        last = next((each for each in reversed(self.running) if each.exclusive), self.running[0])
+        if now < (due := last.started + work.isolation):
+            self._ask_by(due)
+        return now >= due
 
     def _with_slot(self, flows: Collection[Flow], now: float) -> Collection[Flow]:
         """The flows that may start beside what is running."""

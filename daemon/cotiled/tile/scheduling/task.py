@@ -93,7 +93,7 @@ class Task:
     #: Whether it runs with nothing else on the tile.
     exclusive = False
     isolation = 0.0
-    is_serial = False
+    may_overlap = is_serial = False
     #: Counts a reply that carries memory against its client, and raises LimitExceeded if it may not be sent.
     charge_reply: "Callable[[Any, int], object] | None" = None
     deadline = 0.0

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from cotile_proto.errors import DependencyFailed, Error, InvalidArgument, Unavailable
@@ -30,6 +31,8 @@ class SubmissionOptions(NamedTuple):
     after: tuple[int, ...]
     timeout: float
     exclusive: bool
+    #: Whether it is exclusive only for being a retry.
+    may_overlap: bool
     retries: int
     ticket: int
     #: Whether the answer has the timing.
@@ -65,10 +68,10 @@ class Submissions:
         flow, timeout = self.flow(queue.priority if in_queue else message.priority), message.timeout_seconds
         if not 0 <= timeout < math.inf:
             raise InvalidArgument(f"a time-out must be a positive number of seconds, not {timeout}")
-        after, retries = tuple(message.after), message.retries
-        exclusive = message.alone or retries > 0
+        after, retries, timed = tuple(message.after), message.retries, in_queue or message.timed
+        exclusive, may_overlap = message.alone or retries > 0, retries > 0 and not message.alone
         return SubmissionOptions(
-            queue, in_queue, flow, after, timeout, exclusive, retries, message.ticket, in_queue or message.timed
+            queue, in_queue, flow, after, timeout, exclusive, may_overlap, retries, message.ticket, timed
         )
 
     def counters(self, model: ModelInstance | None) -> Sequence[Counters]:
@@ -81,11 +84,12 @@ class Submissions:
         if model or task.stream:
             task.counters = self.counters(model)
         if options.retries and model:
+            task.may_overlap = options.may_overlap
             # The front hears of a retry just before it runs, and so knows whom to blame if the worker then dies.
-            retry = IsolatedRetry(
-                client=self._quota.client, ticket=options.ticket, model=model.id, retries=options.retries
+            retry = partial(
+                IsolatedRetry, client=self._quota.client, ticket=options.ticket, model=model.id, retries=options.retries
             )
-            task.announce = lambda runs: self._tell_front(Response(isolated_retry=retry if runs else IsolatedRetry()))
+            task.announce = lambda runs: self._tell_front(Response(isolated_retry=retry(ended=not runs)))
         after = self._unfinished(options.after) if options.after else ()
         self.accept(task, options.queue, after, options.timeout, weight)
 
