@@ -41,7 +41,7 @@ class Home:
     def close(self):
         for daemon in self.daemons():
             with suppress(psutil.NoSuchProcess):
-                if any(str(self.folder) in word for word in daemon.cmdline()):
+                if any(str(self.folder) in word for word in [*daemon.cmdline(), *daemon.environ().values()]):
                     daemon.send_signal(signal.SIGKILL)
                     until(lambda pid=daemon.pid: not alive(pid))
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -58,7 +58,7 @@ def minilm(rounds: int) -> Iterator[Figure]:
         yield _speed("MiniLM, 8 clients, 4-24 tokens, requests/s / in-process", took, "own", ">= 1.25")
         for name, path in (("f32", f32), ("int8", int8)):
             work = workloads.sentences(f"MiniLM {name} 5-200", path, 5, 200)
-            took = _sentences(daemon, crowd, work, rounds, "batching", "plain")
+            took = _sentences(daemon, crowd, work, 2 * rounds, "batching", "plain")  # The targets are near the noise.
             yield _speed(f"MiniLM in {name}, 8 clients, 5-200 tokens / without batching", took, "plain", ">= 0.97")
             yield _speed("the same / in-process", took, "own", ">= 0.95")
 
