@@ -136,24 +136,36 @@ def test_a_request_whose_worker_is_killed_again_and_again_fails_in_the_end(start
 
 
 @pytest.mark.slow
-def test_other_retries_do_not_wait_for_a_hanging_one_and_are_not_blamed(start):
-    daemon = start("--submission-timeout", 4, "--max-exclusive", 0.5)
-    with daemon.connect() as culprit, daemon.connect() as other:
-        counting, adding = culprit.load(models.COUNT), other.load(models.add(3))
-        endless = in_pool(counting.run, models.count(models.FOREVER))
+@pytest.mark.parametrize("hanging", ["a retry", "queued work"])
+def test_a_first_retry_does_not_wait_for_work_that_hangs_and_is_not_blamed_for_it(start, hanging):
+    daemon = start("--submission-timeout", 3, "--max-exclusive", 0.3)
+    with daemon.connect() as culprit, Raw(daemon) as raw:
+        counting, forever = culprit.load(models.COUNT, "count"), models.count(models.FOREVER)
+        if hanging == "a retry":
+            endless = in_pool(counting.run, forever)
+            until(lambda: queued(daemon))
+            os.kill(pid := daemon.worker(), signal.SIGKILL)
+            replaced(daemon, pid)
+        else:
+            endless = culprit.queue().run(counting, forever)
         until(lambda: queued(daemon))
-        os.kill(pid := daemon.worker(), signal.SIGKILL)
-        replaced(daemon, pid)
-        until(lambda: queued(daemon))
-        with Raw(daemon) as raw:  # Its retry comes second, as that of a client does which is slow to reconnect.
-            worker, model = raw.open("worker"), raw.ask(raw.front, load={"source": adding._handle.source.source})
-            x = {"name": "x", "tensor": {"dtype": 1, "shape": [4], "raw": X.tobytes()}}
-            run = {"model": model.loaded.handle, "inputs": [x], "submission": {"retries": 1, "ticket": 1}}
-            assert raw.ask(worker, run=run).outputs.values[0].tensor.raw == (X + 3).tobytes()
-            assert len(daemon.events("a worker was lost")) == 1
-            with pytest.raises(cotile.DeviceLost, match=r"submission_timeout .* while it ran this request"):
-                endless.result(30)
-    assert len(daemon.events("a model cost a worker")) == 1
+        worker, model = raw.open("worker"), raw.ask(raw.front, load={"name": "count"}).loaded.handle
+
+        def retry(steps):
+            """As that of a client which was slow to reconnect."""
+            inputs = [
+                {"name": "steps", "tensor": {"dtype": 7, "raw": steps.to_bytes(8, "little")}},
+                {"name": "x", "tensor": {"dtype": 1, "shape": [1], "raw": bytes(4)}},
+            ]
+            return {"model": model, "inputs": inputs, "submission": {"retries": 1, "ticket": 1}}
+
+        assert raw.ask(worker, run=retry(5)).outputs.values[0].tensor.raw == np.float32(5).tobytes()
+        raw.send(worker, run=retry(models.FOREVER))
+        with pytest.raises(cotile.DeviceLost, match="ran this request alone" if hanging == "a retry" else None):
+            endless.result(30)
+        until(lambda: "submission_timeout" in "".join(each["how"] for each in daemon.events("a worker was lost")))
+        assert counting.run(models.count(1))["y"] == 1
+    assert len(daemon.events("a model cost a worker")) == (hanging == "a retry")
 
 
 @pytest.mark.slow

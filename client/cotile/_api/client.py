@@ -164,7 +164,10 @@ class Client(ClientBase):
         return finish(self._alloc(Buffer, shape, dtype, FOREVER))
 
     def open_buffer(self, name: str, timeout: float | None = None) -> Buffer:
-        """Opens a buffer that a client of this user and tile has shared. It waits until there is one of that name."""
+        """Opens a buffer that a client of this user and tile has shared. It waits until there is one of that name.
+
+        However short the time-out is, the call may take a second to reach the worker.
+        """
         return finish(self._open_buffer(Buffer, name, timeout, FOREVER))
 
     def command_list(self) -> CommandList:

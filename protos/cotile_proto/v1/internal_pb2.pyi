@@ -173,6 +173,7 @@ class Response(_message.Message):
     LOAD_ENDED_FIELD_NUMBER: _builtins.int
     SPANS_FIELD_NUMBER: _builtins.int
     SLOW_FIELD_NUMBER: _builtins.int
+    OVERLAPPING_RETRIES_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     INSPECTION_FIELD_NUMBER: _builtins.int
@@ -184,6 +185,8 @@ class Response(_message.Message):
     load_began: _builtins.int
     """The driver begins a load, or has ended it. The number tells loads apart."""
     load_ended: _builtins.int
+    overlapping_retries: _builtins.int
+    """1 when a retry starts beside a long run, and -1 when it ends."""
     progress: _builtins.str
     @_builtins.property
     def failure(self) -> _values_pb2.Failure: ...
@@ -226,17 +229,18 @@ class Response(_message.Message):
         load_ended: _builtins.int = ...,
         spans: Global___UserSpans | None = ...,
         slow: Global___SlowRequest | None = ...,
+        overlapping_retries: _builtins.int = ...,
         progress: _builtins.str = ...,
         devices: _status_pb2.Devices | None = ...,
         inspection: Global___Inspection | None = ...,
         record: _model_pb2.Record | None = ...,
         signature: _model_pb2.Signature | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "evicted", b"evicted", "failure", b"failure", "inspection", b"inspection", "installation", b"installation", "isolated_retry", b"isolated_retry", "kind", b"kind", "load_began", b"load_began", "load_ended", b"load_ended", "progress", b"progress", "record", b"record", "room_wanted", b"room_wanted", "signature", b"signature", "slow", b"slow", "spans", b"spans", "statistics", b"statistics", "wanted", b"wanted"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "evicted", b"evicted", "failure", b"failure", "inspection", b"inspection", "installation", b"installation", "isolated_retry", b"isolated_retry", "kind", b"kind", "load_began", b"load_began", "load_ended", b"load_ended", "overlapping_retries", b"overlapping_retries", "progress", b"progress", "record", b"record", "room_wanted", b"room_wanted", "signature", b"signature", "slow", b"slow", "spans", b"spans", "statistics", b"statistics", "wanted", b"wanted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "evicted", b"evicted", "failure", b"failure", "id", b"id", "inspection", b"inspection", "installation", b"installation", "isolated_retry", b"isolated_retry", "kind", b"kind", "load_began", b"load_began", "load_ended", b"load_ended", "progress", b"progress", "record", b"record", "room_wanted", b"room_wanted", "signature", b"signature", "slow", b"slow", "spans", b"spans", "statistics", b"statistics", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "evicted", b"evicted", "failure", b"failure", "id", b"id", "inspection", b"inspection", "installation", b"installation", "isolated_retry", b"isolated_retry", "kind", b"kind", "load_began", b"load_began", "load_ended", b"load_ended", "overlapping_retries", b"overlapping_retries", "progress", b"progress", "record", b"record", "room_wanted", b"room_wanted", "signature", b"signature", "slow", b"slow", "spans", b"spans", "statistics", b"statistics", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["failure", "installation", "statistics", "wanted", "evicted", "isolated_retry", "room_wanted", "load_began", "load_ended", "spans", "slow", "progress", "devices", "inspection", "record", "signature"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["failure", "installation", "statistics", "wanted", "evicted", "isolated_retry", "room_wanted", "load_began", "load_ended", "spans", "slow", "overlapping_retries", "progress", "devices", "inspection", "record", "signature"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -442,7 +446,7 @@ Global___SetSignature: _TypeAlias = SetSignature  # noqa: Y015
 
 @_typing.final
 class IsolatedRetry(_message.Message):
-    """The retry that is about to run exclusively, or beside only runs that have lasted long."""
+    """The retry that is about to run exclusively; empty once it has ended."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -450,12 +454,10 @@ class IsolatedRetry(_message.Message):
     TICKET_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     RETRIES_FIELD_NUMBER: _builtins.int
-    ENDED_FIELD_NUMBER: _builtins.int
     client: _builtins.int
     ticket: _builtins.int
     model: _builtins.int
     retries: _builtins.int
-    ended: _builtins.bool
     def __init__(
         self,
         *,
@@ -463,11 +465,10 @@ class IsolatedRetry(_message.Message):
         ticket: _builtins.int = ...,
         model: _builtins.int = ...,
         retries: _builtins.int = ...,
-        ended: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "ended", b"ended", "model", b"model", "retries", b"retries", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "model", b"model", "retries", b"retries", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

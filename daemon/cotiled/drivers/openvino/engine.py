@@ -58,11 +58,14 @@ class OpenVinoEngine(Engine):
         """Whether an uncontended run would wait for another, such as one whose caller has gone."""
         return self._has_streams and (pool := self._pools.get(False)) is not None and bool(pool.running)
 
+    def new_pool(self, contended: bool) -> RequestPool:
+        return RequestPool(self._open_model(contended), on_cpu=not self.transfers)
+
     def pool(self, contended: bool) -> RequestPool:
         with self._opening[contended := contended and self._has_streams]:
             if contended not in self._pools or self._pools[contended].poisoned:
                 self._pools.pop(contended, None)  # Its memory goes first.
-                self._pools[contended] = RequestPool(self._open_model(contended), on_cpu=not self.transfers)
+                self._pools[contended] = self.new_pool(contended)
             return self._pools[contended]
 
     def prepare(self, inputs: Mapping[str, Value], outputs: Mapping[str, Target]) -> Call:
@@ -128,17 +131,18 @@ class OpenVinoCall(Call):
     def _infer_again(self) -> list[Value]:
         """The last attempt. A bad request fails again, but not one whose target was wrong or whose neighbour failed."""
         targets, self._targets = self._targets, {}
-        results: list[Any] = self._infer(False)
+        own = self._engine.new_pool(False) if self._engine.is_occupied() else None
+        results: list[Any] = self._infer(False, own)
         for (port, _), result in zip(self._outputs, results, strict=True):
             if port.position in targets and targets[port.position].shape != result.shape:
                 self._engine.unforeseen.add(port.position)
         return results
 
-    def _infer(self, contended: bool) -> list[Value]:
+    def _infer(self, contended: bool, own: RequestPool | None = None) -> list[Value]:
         """Makes one attempt. A request that has failed does not go back to its pool."""
         last_run, self._last_run = self._last_run, object()
         while True:
-            with (pool := self._engine.pool(contended)).lock:
+            with (pool := own or self._engine.pool(contended)).lock:
                 if self._stopped:
                     raise Cancelled("the run was stopped")
                 if pool.poisoned:

@@ -72,8 +72,9 @@ class Worker:
         self._starting: Once[ChildProcess] = Once()
         #: Held while it starts, and while it is paused.
         self._tile = asyncio.Lock()
-        #: The retries that are running, from the oldest. One starts beside another only when that has lasted long.
-        self._retries: list[IsolatedRetry] = []
+        self._isolated_retry = IsolatedRetry()
+        #: How many retries are running beside older work.
+        self._overlapping = 0
         self._memory = MemoryWatch()
         self._heard = self._started = self._not_before = 0.0
         self._quick_deaths = self._false_starts = 0
@@ -106,7 +107,8 @@ class Worker:
         settings = self._settings.now
         process = ChildProcess("cotiled.tile", settings)
         process.on_response, self._loads = self._hear, {}
-        self._started, self._killed_for, self._retries = time.monotonic(), None, []
+        self._started, self._killed_for, self._isolated_retry = time.monotonic(), None, IsolatedRetry()
+        self._overlapping = 0
         try:
             opening = asyncio.ensure_future(process.call(Command(settings=settings.to_json(), open=self.device)))
             while not (await asyncio.wait([opening], timeout=_STOPPED_GRACE))[0]:
@@ -176,11 +178,11 @@ class Worker:
             self._loads[response.load_began] = self._heard
         elif response.load_ended:
             self._loads.pop(response.load_ended, None)
+        elif response.overlapping_retries:
+            self._overlapping += response.overlapping_retries
         elif response.HasField("isolated_retry"):
-            retry = response.isolated_retry
-            others = [each for each in self._retries if (each.client, each.ticket) != (retry.client, retry.ticket)]
-            self._retries = others if retry.ended else [*others, retry]
-            self._memory.follow(self.process.pid if self.process and self._retries else None)
+            self._isolated_retry = response.isolated_retry
+            self._memory.follow(self.process.pid if self.process and self._isolated_retry.client else None)
         else:
             self._on_response(self, response)
 
@@ -197,7 +199,6 @@ class Worker:
         elif silence > settings.worker_timeout and not self._loads:
             self._kill(f"hung: it was silent for worker_timeout ({settings.worker_timeout:g} s)", retry=True)
         elif self.statistics.longest_seconds > settings.submission_timeout:
-            del self._retries[1:]  # The oldest has hung. A crash is the newest's.
             self._kill(f"hung: a submission passed submission_timeout ({settings.submission_timeout:g} s)", retry=True)
 
     def excuse_silence(self, now: float) -> None:
@@ -216,10 +217,11 @@ class Worker:
             how, crashed = "was killed for lack of memory", True
         self._memory.follow(None)
         how, retry, loads = self._killed_for or (how, crashed, crashed)
-        suspect = self._retries[-1] if self._retries else None
-        if retry and loads and suspect and self._first_loads:  # Either may be the cause.
+        if self._overlapping and not self._killed_for:  # Any may be the cause, and none overlaps at its next retry.
+            self._isolated_retry = IsolatedRetry()
+        if retry and loads and self._isolated_retry.client and self._first_loads:  # Either may be the cause.
             retry = loads = False
-        blamed = suspect if suspect and (retry or suspect.retries >= _TOO_MANY_KILLS) else None
+        blamed = self._isolated_retry.client and (retry or self._isolated_retry.retries >= _TOO_MANY_KILLS)
         running = self.crash_report.running() if self.crash_report else {}
         kernels = [f"{name} of client {client}" for client, names in running.items() for name in names]
         log.error("a worker was lost", device=self.device.name, how=how, **{"kernels": kernels} if kernels else {})
@@ -229,7 +231,9 @@ class Worker:
         self.process, self.statistics = None, Statistics()
         self.restarts += 1
         self._back_off()
-        self._on_loss(self, Loss(f"the worker for {self.device.name} {how}", loads, blamed))
+        self._on_loss(
+            self, Loss(f"the worker for {self.device.name} {how}", loads, self._isolated_retry if blamed else None)
+        )
 
     def _close_crash_report(self) -> None:
         if report := self.crash_report:

@@ -267,7 +267,7 @@ class Executor:
                     expired = True
             if not expired:
                 if first.announce:
-                    first.announce(True)
+                    first.announce(True, not taken.overlaps)
                 return taken, seconds
             self._take_back(taken, now)
         if scheduler.ask_again and not now < self._alarm <= scheduler.ask_again:
@@ -321,7 +321,7 @@ class Executor:
         else:
             seconds = self.scheduler.finish(dispatch, now)
         if tasks[0].announce:
-            tasks[0].announce(False)
+            tasks[0].announce(False, not dispatch.overlaps)
         if dispatch.reached:
             self._wait_again(tasks[dispatch.reached :], now)
             tasks = tasks[: dispatch.reached]

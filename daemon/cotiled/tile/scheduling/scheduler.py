@@ -40,11 +40,13 @@ class Batcher(Protocol[W]):
 class Dispatch(Generic[W]):
     """Work that goes to the device together, and takes this many slots."""
 
-    __slots__ = ("exclusive", "portions", "prepaid", "reached", "slots", "started", "works")
+    __slots__ = ("exclusive", "overlaps", "portions", "prepaid", "reached", "slots", "started", "works")
 
     def __init__(self, works: list[W], slots: int, started: float) -> None:
         self.works, self.slots, self.started = works, slots, started
         self.exclusive = works[0].exclusive
+        #: Whether other work was running when it began.
+        self.overlaps = False
         self.prepaid = 0.0
         #: What each work of a batch pays of its time. Other works pay alike.
         self.portions: Mapping[W, float] = {}
@@ -262,6 +264,7 @@ class Scheduler(Generic[W]):
         dispatch = Dispatch(
             works, self.slots if self.slots_are_cores and (first.exclusive or not contended) else 1, now
         )
+        dispatch.overlaps = bool(self.running)
         if len(works) > 1:
             dispatch.portions = portions
         # Charged ahead, so that one flow cannot take every slot before its first bill.

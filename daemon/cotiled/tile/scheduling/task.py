@@ -83,8 +83,8 @@ class Task:
     stopped: Error | None = None
     #: Called with the task when it ends.
     watchers: "Sequence[Callable[[Task], object]]" = ()
-    #: Called with True just before it runs, and with False just after.
-    announce: Callable[[bool], object] | None = None
+    #: Called with True just before it runs, and with False just after; and with whether it began on an empty tile.
+    announce: Callable[[bool, bool], object] | None = None
     resources: Sequence[Resource] = ()
     #: A copy or an allocation is no submission, so it takes no slot from the scheduler.
     is_transfer = False

@@ -31,7 +31,7 @@ class SubmissionOptions(NamedTuple):
     after: tuple[int, ...]
     timeout: float
     exclusive: bool
-    #: Whether it is exclusive only for being a retry.
+    #: Whether it is exclusive only for being a first retry.
     may_overlap: bool
     retries: int
     ticket: int
@@ -69,7 +69,7 @@ class Submissions:
         if not 0 <= timeout < math.inf:
             raise InvalidArgument(f"a time-out must be a positive number of seconds, not {timeout}")
         after, retries, timed = tuple(message.after), message.retries, in_queue or message.timed
-        exclusive, may_overlap = message.alone or retries > 0, retries > 0 and not message.alone
+        exclusive, may_overlap = message.alone or retries > 0, retries == 1 and not message.alone
         return SubmissionOptions(
             queue, in_queue, flow, after, timeout, exclusive, may_overlap, retries, message.ticket, timed
         )
@@ -86,12 +86,18 @@ class Submissions:
         if options.retries and model:
             task.may_overlap = options.may_overlap
             # The front hears of a retry just before it runs, and so knows whom to blame if the worker then dies.
-            retry = partial(
-                IsolatedRetry, client=self._quota.client, ticket=options.ticket, model=model.id, retries=options.retries
+            retry = IsolatedRetry(
+                client=self._quota.client, ticket=options.ticket, model=model.id, retries=options.retries
             )
-            task.announce = lambda runs: self._tell_front(Response(isolated_retry=retry(ended=not runs)))
+            task.announce = partial(self._announce, retry)
         after = self._unfinished(options.after) if options.after else ()
         self.accept(task, options.queue, after, options.timeout, weight)
+
+    def _announce(self, retry: IsolatedRetry, runs: bool, alone: bool) -> None:
+        if alone:
+            self._tell_front(Response(isolated_retry=retry if runs else IsolatedRetry()))
+        else:
+            self._tell_front(Response(overlapping_retries=1 if runs else -1))
 
     def hold_for(self, task: Task, earlier: Sequence[Task]) -> None:
         """Makes a task wait for earlier ones, however they end. The caller has given it a blocker for that."""
