@@ -61,8 +61,8 @@ def machine() -> str:
 
 
 def publish(section: str, text: str) -> None:
-    """Replaces what stands between the section's two markers in the docs."""
+    """Replaces what stands between the section's two markers in the docs, and names the machine below it."""
     begin, end = f"<!-- {section} -->\n", f"<!-- end of {section} -->"
     [page] = (page for page in DOCS.glob("*.md") if begin in page.read_text())
     before, rest = page.read_text().split(begin)
-    page.write_text(f"{before}{begin}{text}\n{end}{rest.split(end)[1]}")
+    page.write_text(f"{before}{begin}{text}\n\nMeasured on {machine()}.\n{end}{rest.split(end)[1]}")

@@ -75,7 +75,7 @@ def main() -> None:
             sections = _traffic(arguments) if topic == "traffic" else _fixed(arguments, publish)
         print("", *sections.values(), sep="\n\n", flush=True)
         if publish:
-            for section, text in (sections | {"machine": figures.machine() + "."}).items():
+            for section, text in sections.items():
                 figures.publish(section, text)
 
 
