@@ -215,3 +215,16 @@ def test_a_model_of_a_few_megabytes_takes_twice_its_size_on_disk(daemon):
         assert not model._handle.loaded.record.provisional
         np.testing.assert_array_equal(model.run({"x": x})["y"], ort.InferenceSession(data).run(None, {"x": x})[0])
         assert 1.9 < sum(size for inode, size in on_disk().items() if inode not in before) / len(data) < 2.1
+
+
+def test_the_weights_that_optimising_makes_are_aligned_for_vector_loads(start):
+    text = """g (float[1,128,6,6] x) => (float[1,128,2,2] y) {
+        a = Neg(first) b = Neg(second) h = Conv(x, a) y = Conv(h, b) }"""
+    first, second = (models.weights(128, 128 * 9, seed=seed).reshape(128, 128, 3, 3) for seed in (1, 2))
+    data, feed = models.parse(text, first=first, second=second), {"x": models.weights(128, 36).reshape(1, 128, 6, 6)}
+    with (daemon := start()).connect() as client:
+        np.testing.assert_array_equal(client.load(data).run(feed)["y"], ort.InferenceSession(data).run(None, feed)[0])
+    [entry] = entries(daemon.cache)
+    tensors = onnx.load(entry / "files/model.onnx", load_external_data=False).graph.initializer
+    places = map(onnx.external_data_helper.ExternalDataInfo, tensors)
+    assert [place.offset % 64 for place in places if place.location == "optimized.bin"] == [0, 0]

@@ -1,6 +1,7 @@
 """Cache entries that hold no context of our making. Each model has been loaded here before a worker sees it."""
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from cotiled.drivers.common.outline import outline
 from cotiled.drivers.common.randomness import random_nodes
 from cotiled.drivers.common.signatures import signature_of
 from cotiled.drivers.ort import placement
-from cotiled.drivers.ort.compiler import packing, seeding
+from cotiled.drivers.ort.compiler import alignment, packing, seeding
 from cotiled.drivers.ort.sessions import LEVELS, RECORD_PLACEMENT, Sessions
 
 #: From the first size, an entry refers to the source's weights where they lie. From the second, it is at first
@@ -32,7 +33,8 @@ def optimized(model: ModelFile, sessions: Sessions, output: Path, *, thorough: b
     for by_reference in (True, False) if size >= _LINKED and not model.nested_weights else (False,):
         # If the fault is the model's and not the saving's, `unchanged` meets it again and reports it.
         with suppress(Exception):
-            record = (_save_by_reference if by_reference else _save_whole)(model, sessions, output)
+            save = partial(_save_by_reference, aligned=thorough) if by_reference else _save_whole
+            record = save(model, sessions, output)
             record.main, record.provisional = MODEL, by_reference and not thorough
             saved = ModelFile.read(output / MODEL)
             if _inputs(saved) != _inputs(model) or (
@@ -63,7 +65,7 @@ def _save_whole(model: ModelFile, sessions: Sessions, output: Path, options: Any
     return _started(model, sessions, options, Record.OPTIMIZED_ONNX)
 
 
-def _save_by_reference(model: ModelFile, sessions: Sessions, output: Path) -> Record:
+def _save_by_reference(model: ModelFile, sessions: Sessions, output: Path, *, aligned: bool) -> Record:
     """Links the source's files. The weights that optimising makes stay in the file that onnxruntime saves."""
     source, made = (folders.free_name(name, model.files) for name in ("source.bin", "optimized.bin"))
     if MODEL in model.files:
@@ -79,6 +81,8 @@ def _save_by_reference(model: ModelFile, sessions: Sessions, output: Path) -> Re
     used = ModelFile.read(output / MODEL).files
     for name in {source, made, *model.files} - set(used):
         (output / name).unlink()
+    if aligned and made in used:
+        alignment.align(output / MODEL, output / made)
     return record
 
 

@@ -5,16 +5,15 @@ those only beside the weights, but takes them from any initializer. So one small
 """
 
 import math
-import os
 from pathlib import Path
 
 import onnx
 
 from cotiled.drivers.common.model_file import ModelFile
 from cotiled.drivers.common.outline import external
+from cotiled.drivers.ort.compiler.alignment import PAGE, append
 
 _CARRIER = "cotile.packed"
-_ALIGNMENT = 4096
 #: These operators read their weights where they lie.
 _UNPACKED = ("Conv", "FusedConv", "Gather")
 #: Each session may pack so many elements for itself, if they are at most this share of the model's.
@@ -30,8 +29,8 @@ def is_worthwhile(model: ModelFile) -> bool:
 
 def attach(graph: Path, packed: ModelFile, name: str) -> None:
     """Copies the packed weights of `packed` to the file `name` beside `graph`, and makes that refer to them."""
-    carrier = onnx.TensorProto(name=_CARRIER, data_type=onnx.TensorProto.UINT8, dims=[_ALIGNMENT])
-    carrier.MergeFrom(external(name, 0, _ALIGNMENT))
+    carrier = onnx.TensorProto(name=_CARRIER, data_type=onnx.TensorProto.UINT8, dims=[PAGE])
+    carrier.MergeFrom(external(name, 0, PAGE))
     found = {
         entry.value
         for tensor in packed.contents.tensors
@@ -45,11 +44,7 @@ def attach(graph: Path, packed: ModelFile, name: str) -> None:
         for index, text in enumerate(sorted(found)):
             key, *parts = text.split("|")
             for position, (offset, length, checksum) in enumerate(part.split(";") for part in parts):
-                start = file.seek((file.tell() // _ALIGNMENT + 1) * _ALIGNMENT)
-                while left := start + int(length) - file.tell():
-                    if not os.sendfile(file.fileno(), source.fileno(), int(offset) + int(length) - left, left):
-                        raise EOFError(weights)
-                parts[position] = f"{start};{length};{checksum}"
+                parts[position] = f"{append(file, source, int(offset), int(length))};{length};{checksum}"
             carrier.external_data.add(key=f"prepacked_{index}", value="|".join([key, *parts]))
     model = onnx.load_model_from_string(graph.read_bytes())
     model.graph.initializer.append(carrier)
