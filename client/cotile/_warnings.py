@@ -16,10 +16,10 @@ def print_from_now_on() -> None:
 
 
 def warn(text: str, category: type[Warning] = RuntimeWarning) -> None:
-    """Warns at the nearest caller outside cotile."""
+    """Warns at the nearest caller outside cotile. On a thread of cotile's own, it names no line."""
     if _printed is None:
-        level, frame = 1, sys._getframe()
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith("cotile."):
+        level, frame = 2, sys._getframe().f_back
+        while frame and frame.f_globals.get("__name__", "").startswith("cotile."):
             level, frame = level + 1, frame.f_back
         warnings.warn(f"cotile: {text}", category, stacklevel=level)
     elif text not in _printed and sys.stderr:

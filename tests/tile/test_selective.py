@@ -165,6 +165,7 @@ def test_a_caller_who_gets_no_batching_is_told_why_once(daemon, transport, nodes
             for _ in range(2):
                 client.queue().run(model, {"x": [[1, 2]]}).wait(30)
     assert len(told) == 1
+    assert not told[0].filename.startswith(cotile.__path__[0])
 
 
 def test_a_batch_is_stopped_when_its_last_caller_has_gone_and_not_before(daemon):
