@@ -12,6 +12,7 @@ from benchmarks import workloads
 from benchmarks.crowd import Crowd, interleave, pss
 from benchmarks.figures import Figure, ratio
 from benchmarks.peers import servers
+from benchmarks.settling import await_final_entries
 from tests.daemon import Daemon, until
 
 
@@ -52,6 +53,7 @@ def measure(rounds: int) -> Iterator[Figure]:
     with Daemon() as daemon, Crowd(128) as crowd, servers.bare(tiny) as bare:
         for count in (8, 64):
             crowd.open("MiniLM", minilm, "cotile", count, path=minilm.path, address=daemon.address)
+            await_final_entries(daemon)
             crowd.round("MiniLM", 4, count)
             marks.append(pss(daemon.process.pid))
         yield ratio("the daemon's memory with 64 MiniLM clients / with 8", marks[1:], marks[:1], "<= 1.3", "B")
