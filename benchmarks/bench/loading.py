@@ -14,8 +14,10 @@ import numpy as np
 from benchmarks import workloads
 from benchmarks.crowd import Crowd, first_answer, interleave
 from benchmarks.figures import Figure, ratio
+from benchmarks.settling import await_final_entries
 from benchmarks.workloads import Workload
 from tests.daemon import Daemon, until
+from tests.neighbours import slow_compiles
 
 _JOIN = """
 import sys, time, cotile
@@ -68,6 +70,7 @@ def measure(rounds: int) -> Iterator[Figure]:
 
     with Daemon() as daemon, Crowd(1) as runner:
         runner.open("run", minilm, "cotile", path=minilm.path, address=daemon.address)
+        await_final_entries(daemon)
         took = interleave(
             {
                 "join": lambda: float(daemon.python("-c", _JOIN, minilm.path).stdout),
@@ -86,14 +89,13 @@ def measure(rounds: int) -> Iterator[Figure]:
 
         def beside_a_compile() -> float:
             with daemon.connect() as client:
-                # New dimensions each time, so that the cache never has it.
-                dims = {"batch_size": 2 + client.status()["totals"]["compiles"]}
-                loading = threading.Thread(target=partial(client.load, minilm.path, dims=dims))
+                loading = threading.Thread(target=next, args=[slow_compiles(client)])
                 loading.start()
                 until(lambda: client.status()["totals"]["compiling"])
                 p50 = runner.round("run", 1.0).p50
                 assert client.status()["totals"]["compiling"]
                 loading.join()
+                until(lambda: not client.status()["totals"]["compiling"])
             return p50
 
         took = interleave({"beside": beside_a_compile, "alone": lambda: runner.round("run", 1.0).p50}, min(rounds, 5))
