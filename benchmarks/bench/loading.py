@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 
@@ -17,7 +18,6 @@ from benchmarks.figures import Figure, ratio
 from benchmarks.settling import await_final_entries
 from benchmarks.workloads import Workload
 from tests.daemon import Daemon, until
-from tests.neighbours import slow_compiles
 
 _JOIN = """
 import sys, time, cotile
@@ -89,7 +89,8 @@ def measure(rounds: int) -> Iterator[Figure]:
 
         def beside_a_compile() -> float:
             with daemon.connect() as client:
-                loading = threading.Thread(target=next, args=[slow_compiles(client)])
+                compiles = import_module("tests.neighbours").slow_compiles(client)  # It has no annotations.
+                loading = threading.Thread(target=next, args=[compiles])
                 loading.start()
                 until(lambda: client.status()["totals"]["compiling"])
                 p50 = runner.round("run", 1.0).p50
